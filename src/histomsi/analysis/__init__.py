@@ -1,0 +1,1 @@
+"""Checks and explanations of a cohort or a model."""

@@ -1,0 +1,1 @@
+"""Clinical tables, patient ids, labels, clinical coding and folds."""

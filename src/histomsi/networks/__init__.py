@@ -1,0 +1,1 @@
+"""Tile encoders and the tissue classifier."""

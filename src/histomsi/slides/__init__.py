@@ -1,0 +1,1 @@
+"""Reading slides and tiles, tissue masks, stain and the store."""
