@@ -1,0 +1,35 @@
+"""Rendering one self-contained HTML page. Every value is escaped, so users' text stays text."""
+
+import base64
+import math
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from histomsi import __version__
+from histomsi.files import write_text
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def _number(value: float | None, spec: str = ".2f") -> str:
+    return "undefined" if value is None or math.isnan(value) else format(value, spec)
+
+
+def _counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def write_page(path: Path, template: str, **context: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("histomsi.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(data_uri=data_uri, number=_number, counted=_counted)
+    write_text(path, environment.get_template(template).render(version=__version__, **context))
