@@ -1,0 +1,85 @@
+"""The record of a run, which becomes `run.json`."""
+
+import logging
+import platform
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from histomsi import __version__
+from histomsi.errors import RegionError
+from histomsi.files import write_json
+
+log = logging.getLogger("histomsi")
+
+LIBRARIES = ("numpy", "openslide-bin", "openvino", "pandas", "scikit-learn", "timm", "torch")
+
+
+@dataclass(frozen=True)
+class Skipped:
+    input: str
+    cause: str
+    remedy: str
+
+
+class RunRecord:
+    def __init__(self, command: str, options: Mapping[str, Any], inputs: Iterable[object]) -> None:
+        self.command = command
+        self.options = {name: _plain(value) for name, value in options.items()}
+        self.inputs = [_plain(source) for source in inputs]
+        self.started = datetime.now(UTC)
+        self.seconds: dict[str, float] = {}
+        self.counts: dict[str, Any] = {}
+        self.networks: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.skipped: list[Skipped] = []
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[name] = round(self.seconds.get(name, 0) + time.perf_counter() - start, 3)
+
+    def note(self, *sentences: str) -> None:
+        for sentence in sentences:
+            if sentence not in self.notes:
+                self.notes.append(sentence)
+                log.warning("%s", sentence)
+
+    def skip(self, source: object, error: RegionError) -> None:
+        self.skipped.append(Skipped(str(source), error.cause, error.remedy))
+
+    def write(self, out: Path) -> None:
+        versions = {"histomsi": __version__, "python": platform.python_version()}
+        record = {
+            "command": self.command,
+            "options": self.options,
+            "inputs": self.inputs,
+            "seed": self.options.get("seed", 0),
+            "started": self.started.isoformat(timespec="seconds"),
+            "versions": versions | {name: metadata.version(name) for name in LIBRARIES},
+            "networks": self.networks,
+            "seconds": self.seconds,
+            "counts": self.counts,
+            "notes": self.notes,
+            "skipped": [asdict(entry) for entry in self.skipped],
+        }
+        write_json(out / "run.json", record)
+
+
+def _plain(value: Any) -> Any:
+    """A JSON value. Tables and arrays are named by their type, so that their contents stay out of the record."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return f"<{type(value).__name__}>"
