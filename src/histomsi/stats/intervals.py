@@ -1,0 +1,91 @@
+"""Estimates with 95% intervals: shares, weighted shares, bounded means and predictive values."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import betaincinv, expit, logit, ndtri
+
+TAIL = 0.025
+Z = float(ndtri(1 - TAIL))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval. NaN means that the data don't define it."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+    @property
+    def defined(self) -> bool:
+        return not math.isnan(self.value)
+
+    def complement(self) -> "Estimate":
+        return Estimate(1 - self.value, 1 - self.high, 1 - self.low)
+
+    def as_json(self) -> dict[str, float | None]:
+        return {name: float(number) if math.isfinite(number) else None for name, number in vars(self).items()}
+
+
+UNDEFINED = Estimate()
+
+
+def clopper_pearson(successes: float, trials: float) -> Estimate:
+    """The exact binomial interval. `successes` may be fractional."""
+    if not trials > 0:
+        return UNDEFINED
+    failures = trials - successes
+    low = betaincinv(successes, failures + 1, TAIL) if successes > 0 else 0.0
+    high = betaincinv(successes + 1, failures, 1 - TAIL) if failures > 0 else 1.0
+    return Estimate(float(successes / trials), float(low), float(high))
+
+
+def weighted_share(first: Estimate, second: Estimate, weight: float) -> Estimate:
+    """`weight * first + (1 - weight) * second` for independent shares; their margins add in quadrature."""
+    value = weight * first.value + (1 - weight) * second.value
+    below = math.hypot(weight * (first.value - first.low), (1 - weight) * (second.value - second.low))
+    above = math.hypot(weight * (first.high - first.value), (1 - weight) * (second.high - second.value))
+    return Estimate(value, max(value - below, 0.0), min(value + above, 1.0))
+
+
+def bounded_mean(values: ArrayLike) -> Estimate:
+    """The mean of values between 0 and 1, however skewed. For zeros and ones this is Clopper-Pearson.
+
+    Each bound allows for one more value at that end of the scale, and takes its quantile from the beta
+    distribution with the mean and variance of the Bayesian bootstrap.
+    """
+    sample = np.asarray(values, dtype=float)
+    if not sample.size:
+        return UNDEFINED
+
+    def bound(extreme: float, quantile: float) -> float:
+        padded = np.append(sample, extreme)
+        mean, variance = padded.mean(), padded.var() / (padded.size + 1)
+        if variance == 0:
+            return extreme
+        size = mean * (1 - mean) / variance - 1
+        return float(betaincinv(mean * size, (1 - mean) * size, quantile))
+
+    return Estimate(float(sample.mean()), bound(0.0, TAIL), bound(1.0, 1 - TAIL))
+
+
+def mercaldo(true_calls: int, cases: int, false_calls: int, others: int, prevalence: float) -> Estimate:
+    """The share of calls that are right, where cases have this prevalence (Mercaldo et al. 2007).
+
+    `true_calls` of the `cases` and `false_calls` of the `others` got the call: that is the PPV when the cases
+    are the positives, and the NPV when they are the negatives.
+    """
+    if not (cases and others and true_calls + false_calls):
+        return UNDEFINED
+    right, wrong = prevalence * true_calls / cases, (1 - prevalence) * false_calls / others
+    value = right / (right + wrong)
+    has_empty_cell = true_calls in (0, cases) or false_calls in (0, others)
+    extra = Z**2 / 2 if has_empty_cell else 0.0
+    hits, misses = true_calls + extra, false_calls + extra
+    all_cases, all_others = cases + 2 * extra, others + 2 * extra
+    centre = logit(prevalence) + math.log(hits / all_cases) - math.log(misses / all_others)
+    margin = Z * math.sqrt(1 / hits - 1 / all_cases + 1 / misses - 1 / all_others)
+    return Estimate(value, min(value, float(expit(centre - margin))), max(value, float(expit(centre + margin))))

@@ -1,0 +1,126 @@
+"""ROC and precision-recall curves, the areas under them, and DeLong's variance."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import expit, logit, ndtr
+
+from histomsi.stats.intervals import UNDEFINED, Estimate, Z, clopper_pearson
+
+
+@dataclass(frozen=True)
+class Curve:
+    """How many of each class score at or above each distinct score, from the highest down."""
+
+    thresholds: np.ndarray
+    true_positives: np.ndarray
+    false_positives: np.ndarray
+
+    @classmethod
+    def of(cls, labels: ArrayLike, scores: ArrayLike) -> "Curve":
+        positives, negatives = split_scores(labels, scores)
+        thresholds = np.unique(np.concatenate([positives, negatives]))[::-1]
+        reached = (len(group) - np.searchsorted(np.sort(group), thresholds) for group in (positives, negatives))
+        return cls(thresholds, *reached)
+
+    @property
+    def sensitivity(self) -> np.ndarray:
+        return self.true_positives / self.true_positives[-1]
+
+    @property
+    def false_positive_rate(self) -> np.ndarray:
+        return self.false_positives / self.false_positives[-1]
+
+    @property
+    def precision(self) -> np.ndarray:
+        return self.true_positives / (self.true_positives + self.false_positives)
+
+
+class Comparison(NamedTuple):
+    difference: Estimate
+    p: float
+
+
+def split_scores(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The scores of the positives and of the negatives. A patient who lacks a label or a score is in neither."""
+    classes, values = np.asarray(labels, dtype=float), np.asarray(scores, dtype=float)
+    scored = ~np.isnan(values)
+    return values[scored & (classes == 1)], values[scored & (classes == 0)]
+
+
+def auroc(labels: ArrayLike, scores: ArrayLike) -> float:
+    """The chance that a positive outscores a negative, with ties as half. NaN without both classes."""
+    positives, negatives = split_scores(labels, scores)
+    return float(_share_below(positives, negatives).mean()) if len(positives) and len(negatives) else math.nan
+
+
+def delong_variance(labels: ArrayLike, scores: ArrayLike) -> float:
+    return _variance(*_placements(labels, scores))
+
+
+def auroc_interval(labels: ArrayLike, scores: ArrayLike) -> Estimate:
+    value = auroc(labels, scores)
+    variance = delong_variance(labels, scores)
+    if not variance > 0:
+        return Estimate(value)
+    margin = Z * math.sqrt(variance) / (value * (1 - value))
+    return Estimate(value, float(expit(logit(value) - margin)), float(expit(logit(value) + margin)))
+
+
+def compare_aurocs(labels: ArrayLike, scores: ArrayLike, others: ArrayLike) -> Comparison:
+    """The AUROC of `scores` less that of `others` on the patients who have both, and DeLong's two-sided p.
+
+    The interval joins the two AUROCs' own intervals through their correlation (Zou and Donner 2008), which
+    holds its coverage near an AUROC of 1, where the difference is skewed.
+    """
+    pair = np.array([scores, others], dtype=float)
+    pair[:, np.isnan(pair).any(axis=0)] = np.nan
+    first, second = (auroc_interval(labels, row) for row in pair)
+    difference = first.value - second.value
+    placements = [_placements(labels, row) for row in pair]
+    variance = _variance(*(mine - theirs for mine, theirs in zip(*placements, strict=True)))
+    if math.isnan(variance):
+        return Comparison(Estimate(difference), math.nan)
+    own = [_variance(*placed) for placed in placements]
+    correlation = (sum(own) - variance) / (2 * math.sqrt(math.prod(own))) if all(own) else 0.0
+
+    def margin(one: float, other: float) -> float:
+        return math.sqrt(max(one**2 + other**2 - 2 * correlation * one * other, 0.0))
+
+    low = difference - margin(first.value - first.low, second.high - second.value)
+    high = difference + margin(first.high - first.value, second.value - second.low)
+    if variance > 1e-20:
+        p = float(2 * ndtr(-abs(difference) / math.sqrt(variance)))
+    else:
+        p = 1.0 if difference == 0 else math.nan
+    return Comparison(Estimate(difference, low, high), p)
+
+
+def average_precision(labels: ArrayLike, scores: ArrayLike) -> Estimate:
+    """The mean precision over the positives, at the cohort's own prevalence, with a binomial interval on them."""
+    positives, negatives = split_scores(labels, scores)
+    if not (len(positives) and len(negatives)):
+        return UNDEFINED
+    curve = Curve.of(labels, scores)
+    return clopper_pearson(np.diff(curve.true_positives, prepend=0) @ curve.precision, len(positives))
+
+
+def _share_below(values: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    ordered = np.sort(reference)
+    below = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
+    return below / (2 * max(len(ordered), 1))
+
+
+def _placements(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """For each positive, then each negative, the share of the other class that it is ranked rightly against."""
+    positives, negatives = split_scores(labels, scores)
+    return _share_below(positives, negatives), 1 - _share_below(negatives, positives)
+
+
+def _variance(*placements: np.ndarray) -> float:
+    if min(map(len, placements)) < 2:
+        return math.nan
+    return float(sum(placed.var(ddof=1) / len(placed) for placed in placements))
