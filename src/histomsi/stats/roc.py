@@ -10,6 +10,9 @@ from scipy.special import expit, logit, ndtr
 
 from histomsi.stats.intervals import UNDEFINED, Estimate, Z, clopper_pearson
 
+# Chosen by simulation: plain DeLong intervals cover far less than 95% with few positives and a high AUROC.
+UNSEEN_PATIENT = 0.125
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -62,12 +65,27 @@ def delong_variance(labels: ArrayLike, scores: ArrayLike) -> float:
 
 
 def auroc_interval(labels: ArrayLike, scores: ArrayLike) -> Estimate:
+    """DeLong's interval on the logit scale. It needs two patients of each class.
+
+    A small sample often lacks the few badly ranked patients who decide a high AUROC, so each bound is worked
+    out with a fraction of one such patient added to each class. That fades as the cohort grows.
+    """
     value = auroc(labels, scores)
-    variance = delong_variance(labels, scores)
-    if not variance > 0:
+    placements = _placements(labels, scores)
+    sizes = np.array([len(placed) for placed in placements])
+    if sizes.min() < 2:
         return Estimate(value)
-    margin = Z * math.sqrt(variance) / (value * (1 - value))
-    return Estimate(value, float(expit(logit(value) - margin)), float(expit(logit(value) + margin)))
+    padded = sizes + UNSEEN_PATIENT
+    squares = sizes * [placed.var() for placed in placements]
+
+    def bound(extreme: float, z: float) -> float:
+        if value == extreme:
+            return extreme
+        centre = extreme + (value - extreme) * (sizes / padded).prod()
+        variance = ((squares + UNSEEN_PATIENT * (extreme - centre) ** 2) / (padded * (padded - 1))).sum()
+        return float(expit(logit(centre) + z * math.sqrt(variance) / (centre * (1 - centre))))
+
+    return Estimate(value, bound(0.0, -Z), bound(1.0, Z))
 
 
 def compare_aurocs(labels: ArrayLike, scores: ArrayLike, others: ArrayLike) -> Comparison:
