@@ -1,0 +1,112 @@
+"""Joining the names of images to a table's patients and slides, without ever guessing."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from histomsi.cohort.ids import tcga_patient, tcga_slide
+from histomsi.cohort.text import listing
+
+_FILE_SUFFIXES = re.compile(
+    r"(\.(svs|ndpi|mrxs|scn|vms|vmu|bif|czi|vsi|svslide|dcm|isyntax|qptiff|btf|tiff?|ome|png|jpe?g|h5|hdf5|pt|np[yz]))+$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Matching:
+    rows: dict[str, str]
+    """The table's patient for each id that has one."""
+    without_row: list[str]
+    without_image: list[str]
+    hints: list[str]
+    """Sentences on why ids may have failed to match."""
+
+
+def match_ids(ids: Iterable[str], patients: Sequence[str]) -> Matching:
+    ids = list(dict.fromkeys(ids))
+    known = set(patients)
+    rows = {name: patient for name in ids if (patient := name if name in known else tcga_patient(name)) in known}
+    if len(rows) < len(ids):
+        ids_by_case, patients_by_case = _grouped(ids, _caseless), _grouped(patients, _caseless)
+        for key, names in ids_by_case.items():
+            if len(names) == 1 and len(patients_by_case.get(key, [])) == 1:
+                rows.setdefault(names[0], patients_by_case[key][0])
+    matched = set(rows.values())
+    without_row = [name for name in ids if name not in rows]
+    without_image = [patient for patient in patients if patient not in matched]
+    hints = _near_misses(without_row, without_image)
+    if without_row and without_image and not rows and not hints:
+        hints.append(
+            f"No id matches: the images have {listing(without_row, 3)} and the table has {listing(without_image, 3)}. "
+            "Name the right column with --patient-column, or link slides to patients with --slide-table."
+        )
+    return Matching({name: rows[name] for name in ids if name in rows}, without_row, without_image, hints)
+
+
+class SlideIndex:
+    """Finds the lines of a table that name a slide, with or without its folders and suffix."""
+
+    def __init__(self, cells: Iterable[tuple[int, str]]) -> None:
+        self._lines: dict[tuple[int, str], list[int]] = defaultdict(list)
+        for line, cell in cells:
+            # A cell may list several slides, and a slide's own name may contain a comma.
+            for name in {cell, *(part.strip() for part in re.split(r"[;,|\n]", cell))} - {""}:
+                for strictness, spelling in enumerate(_slide_spellings(name)):
+                    self._lines[strictness, spelling].append(line)
+                if barcode := tcga_slide(name):
+                    self._lines[-1, barcode].append(line)
+
+    def lines_of(self, name: str) -> list[int]:
+        keys = [*enumerate(_slide_spellings(name)), (-1, tcga_slide(name) or "")]
+        return next((sorted(set(self._lines[key])) for key in keys if key in self._lines), [])
+
+
+def _slide_spellings(name: str) -> tuple[str, str]:
+    stem = _FILE_SUFFIXES.sub("", re.split(r"[/\\]", name.rstrip("/\\"))[-1])
+    return stem, _caseless(stem)
+
+
+def _caseless(name: str) -> str:
+    # macOS stores the accents of file names as separate characters.
+    return unicodedata.normalize("NFC", name).casefold().strip()
+
+
+def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return groups
+
+
+def _near_misses(without_row: list[str], without_image: list[str]) -> list[str]:
+    differences: dict[str, Callable[[str], str]] = {
+        "letter case": _caseless,
+        "leading zeros, which spreadsheets drop from numbers": lambda name: re.sub(r"(?<!\d)0+(?=\d)", "", name),
+        "a file suffix or a decimal part": lambda name: _FILE_SUFFIXES.sub("", name).removesuffix(".0"),
+        "spaces or punctuation": lambda name: re.sub(r"[\W_]", "", _caseless(name)),
+    }
+    hints = []
+    for difference, key in differences.items():
+        patients = _grouped(without_image if without_row else [], key)
+        if pairs := {name: patients[key(name)][0] for name in without_row if key(name) in patients}:
+            examples = listing((f"{name!r} and {patient!r}" for name, patient in pairs.items()), 3, quote=False)
+            hints.append(
+                f"Some ids of images and of the table differ only by {difference}: {examples}. "
+                "They were not joined; if they are the same patients, spell them alike."
+            )
+            without_row = [name for name in without_row if name not in pairs]
+    patients = _grouped(without_image if without_row else [], _caseless)
+    prefixed = [
+        name
+        for name in without_row
+        if any(_caseless(name[: cut.start()]) in patients for cut in re.finditer(r"[\W_]", name))
+    ]
+    if prefixed:
+        hints.append(
+            f"Some images' names only start with a patient's id: {listing(prefixed, 3)}. "
+            "Add a column 'slide' with the file names, or give --slide-table."
+        )
+    return hints
