@@ -9,6 +9,8 @@ from scipy.special import betaincinv, expit, logit, ndtri
 
 TAIL = 0.025
 Z = float(ndtri(1 - TAIL))
+# With fewer patients in a cell, even Mercaldo's adjusted interval can miss the truth half the time, so it is widened.
+SMALLEST_SAFE_CELL = 3
 
 
 @dataclass(frozen=True)
@@ -81,11 +83,24 @@ def mercaldo(true_calls: int, cases: int, false_calls: int, others: int, prevale
     if not (cases and others and true_calls + false_calls):
         return UNDEFINED
     right, wrong = prevalence * true_calls / cases, (1 - prevalence) * false_calls / others
-    value = right / (right + wrong)
-    has_empty_cell = true_calls in (0, cases) or false_calls in (0, others)
-    extra = Z**2 / 2 if has_empty_cell else 0.0
+    smallest_cell = min(true_calls, cases - true_calls, false_calls, others - false_calls)
+    extra = Z**2 / 2 if smallest_cell == 0 else 0.0
     hits, misses = true_calls + extra, false_calls + extra
     all_cases, all_others = cases + 2 * extra, others + 2 * extra
     centre = logit(prevalence) + math.log(hits / all_cases) - math.log(misses / all_others)
     margin = Z * math.sqrt(1 / hits - 1 / all_cases + 1 / misses - 1 / all_others)
-    return Estimate(value, min(value, float(expit(centre - margin))), max(value, float(expit(centre + margin))))
+    low, high = float(expit(centre - margin)), float(expit(centre + margin))
+    if smallest_cell < SMALLEST_SAFE_CELL:
+        rates = clopper_pearson(true_calls, cases), clopper_pearson(false_calls, others)
+        odds = prevalence / (1 - prevalence)
+        low = min(low, 1 - 1 / (1 + _lowest_ratio(*rates) * odds))
+        high = max(high, 1 / (1 + _lowest_ratio(*rates[::-1]) / odds))
+    return Estimate(right / (right + wrong), low, high)
+
+
+def _lowest_ratio(top: Estimate, bottom: Estimate) -> float:
+    """The lower bound of a ratio of independent shares, from their own bounds (Donner and Zou 2012)."""
+    if top.value == 0:
+        return 0.0
+    product, near = top.value * bottom.value, top.low * (2 * top.value - top.low)
+    return near / (product + math.sqrt(product**2 - near * bottom.high * (2 * bottom.value - bottom.high)))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import expit, logit, ndtr
+from scipy.special import expit, logit, ndtr, stdtrit
 
-from histomsi.stats.intervals import UNDEFINED, Estimate, Z, clopper_pearson
+from histomsi.stats.intervals import TAIL, UNDEFINED, Estimate, Z, clopper_pearson
 
 # Chosen by simulation: plain DeLong intervals cover far less than 95% with few positives and a high AUROC.
 UNSEEN_PATIENT = 0.125
@@ -99,14 +99,18 @@ def compare_aurocs(labels: ArrayLike, scores: ArrayLike, others: ArrayLike) -> C
     first, second = (auroc_interval(labels, row) for row in pair)
     difference = first.value - second.value
     placements = [_placements(labels, row) for row in pair]
-    variance = _variance(*(mine - theirs for mine, theirs in zip(*placements, strict=True)))
+    gaps = [mine - theirs for mine, theirs in zip(*placements, strict=True)]
+    variance = _variance(*gaps)
     if math.isnan(variance):
         return Comparison(Estimate(difference), math.nan)
     own = [_variance(*placed) for placed in placements]
     correlation = (sum(own) - variance) / (2 * math.sqrt(math.prod(own))) if all(own) else 0.0
 
+    # The correlation is itself estimated, mostly from the smaller class.
+    widening = float(stdtrit(2 * min(map(len, gaps)), 1 - TAIL)) / Z
+
     def margin(one: float, other: float) -> float:
-        return math.sqrt(max(one**2 + other**2 - 2 * correlation * one * other, 0.0))
+        return widening * math.sqrt(max(one**2 + other**2 - 2 * correlation * one * other, 0.0))
 
     low = difference - margin(first.value - first.low, second.high - second.value)
     high = difference + margin(first.high - first.value, second.value - second.low)
@@ -114,7 +118,7 @@ def compare_aurocs(labels: ArrayLike, scores: ArrayLike, others: ArrayLike) -> C
         p = float(2 * ndtr(-abs(difference) / math.sqrt(variance)))
     else:
         p = 1.0 if difference == 0 else math.nan
-    return Comparison(Estimate(difference, low, high), p)
+    return Comparison(Estimate(difference, max(low, -1.0), min(high, 1.0)), p)
 
 
 def average_precision(labels: ArrayLike, scores: ArrayLike) -> Estimate:
@@ -123,7 +127,10 @@ def average_precision(labels: ArrayLike, scores: ArrayLike) -> Estimate:
     if not (len(positives) and len(negatives)):
         return UNDEFINED
     curve = Curve.of(labels, scores)
-    return clopper_pearson(np.diff(curve.true_positives, prepend=0) @ curve.precision, len(positives))
+    value = min(np.diff(curve.true_positives, prepend=0) @ curve.precision / len(positives), 1.0)
+    # Where positives are common, the few negatives add as much noise again.
+    trials = len(positives) / (1 + len(positives) / (len(positives) + len(negatives)))
+    return clopper_pearson(value * trials, trials)
 
 
 def _share_below(values: np.ndarray, reference: np.ndarray) -> np.ndarray:
