@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from histomsi.stats.intervals import UNDEFINED, Estimate, clopper_pearson, mercaldo, weighted_share
+from histomsi.stats.intervals import UNDEFINED, Estimate, clopper_pearson, mean_share, mercaldo
 
 # The paper's accuracy interval treats the cohort as a sample at the stated prevalence. Past these limits it isn't one.
 LARGEST_PREVALENCE_GAP = 0.05
@@ -48,7 +48,7 @@ class Confusion:
         return mercaldo(self.true_negatives, self.negatives, self.false_negatives, self.positives, 1 - prevalence)
 
     def stratified_accuracy(self, prevalence: float) -> Estimate:
-        return weighted_share(self.sensitivity, self.specificity, prevalence)
+        return mean_share([self.sensitivity, self.specificity], [prevalence, 1 - prevalence])
 
     def accuracy(self, prevalence: float) -> Estimate:
         """Clopper-Pearson on accuracy × N as in xDEEP-MSI, or the stratified interval where that is too narrow."""
@@ -61,7 +61,7 @@ class Confusion:
         return clopper_pearson(stratified.value * total, total)
 
     def called_negative(self, prevalence: float) -> Estimate:
-        return weighted_share(self.sensitivity.complement(), self.specificity, prevalence)
+        return mean_share([self.sensitivity.complement(), self.specificity], [prevalence, 1 - prevalence])
 
     def metrics(self, prevalence: float) -> dict[str, Estimate]:
         return {

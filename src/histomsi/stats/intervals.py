@@ -1,6 +1,7 @@
 """Estimates with 95% intervals: shares, weighted shares, bounded means and predictive values."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,12 +46,17 @@ def clopper_pearson(successes: float, trials: float) -> Estimate:
     return Estimate(float(successes / trials), float(low), float(high))
 
 
-def weighted_share(first: Estimate, second: Estimate, weight: float) -> Estimate:
-    """`weight * first + (1 - weight) * second` for independent shares; their margins add in quadrature."""
-    value = weight * first.value + (1 - weight) * second.value
-    below = math.hypot(weight * (first.value - first.low), (1 - weight) * (second.value - second.low))
-    above = math.hypot(weight * (first.high - first.value), (1 - weight) * (second.high - second.value))
-    return Estimate(value, max(value - below, 0.0), min(value + above, 1.0))
+def mean_share(
+    shares: Sequence[Estimate], weights: Sequence[float] | None = None, *, independent: bool = True
+) -> Estimate:
+    """A weighted mean. The margins of independent shares add in quadrature; of others, in full."""
+    if not shares:
+        return UNDEFINED
+    values, lows, highs = np.array([[share.value, share.low, share.high] for share in shares]).T
+    weight = np.full(len(shares), 1 / len(shares)) if weights is None else np.asarray(weights)
+    below, above = np.linalg.norm(weight * [values - lows, highs - values], ord=2 if independent else 1, axis=1)
+    value = weight @ values
+    return Estimate(*np.clip([value, value - below, value + above], 0, 1).tolist())
 
 
 def bounded_mean(values: ArrayLike) -> Estimate:

@@ -1,6 +1,7 @@
 """Choosing a threshold. A patient is called positive when `score >= threshold`."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,21 +40,29 @@ def positives_needed(sensitivity: float) -> int:
 def specificity_at_sensitivity(
     labels: ArrayLike, scores: ArrayLike, sensitivity: float = SCREENING_SENSITIVITY
 ) -> Estimate:
-    """A point of the ROC curve, with an interval that allows for the threshold being an estimate too.
+    negatives = split_scores(labels, scores)[1]
+
+    def specificity(threshold: float) -> Estimate:
+        return clopper_pearson(int((negatives < threshold).sum()), len(negatives))
+
+    return at_sensitivity(specificity, labels, scores, sensitivity)
+
+
+def at_sensitivity(
+    share: Callable[[float], Estimate], labels: ArrayLike, scores: ArrayLike, sensitivity: float = SCREENING_SENSITIVITY
+) -> Estimate:
+    """A `share` that grows with the threshold, at the screening threshold, allowing for that being an estimate too.
 
     The threshold's own interval comes from the order of the positives' scores, and assumes no distribution.
-    With fewer than `positives_needed` it has no lower end, so the specificity could be 0.
+    With fewer than `positives_needed` it has no lower end, so the share could be 0.
     """
     positives, negatives = split_scores(labels, scores)
     if not (len(positives) and len(negatives)):
         return UNDEFINED
-    at_threshold = clopper_pearson(
-        np.count_nonzero(negatives < screening_threshold(labels, scores, sensitivity)), len(negatives)
-    )
     chance_of_so_few_misses = bdtr(np.arange(len(positives) + 1), len(positives), 1 - sensitivity)
     ranks = np.searchsorted(chance_of_so_few_misses, [TAIL, 1 - TAIL]) + np.array([0, 1])
     lowest, highest = np.concatenate([[-np.inf], np.sort(positives), [np.inf]])[ranks]
-    value = at_threshold.value
-    below = math.hypot(value - at_threshold.low, value - np.mean(negatives < lowest))
-    above = math.hypot(at_threshold.high - value, np.mean(negatives < highest) - value)
-    return Estimate(value, max(value - below, 0.0), min(value + above, 1.0))
+    found = share(screening_threshold(labels, scores, sensitivity))
+    below = math.hypot(found.value - found.low, found.value - share(lowest).value)
+    above = math.hypot(found.high - found.value, share(highest).value - found.value)
+    return Estimate(found.value, max(found.value - below, 0.0), min(found.value + above, 1.0))

@@ -1,0 +1,190 @@
+"""`histomsi evaluate`: metrics, plots and a report for any model's scores."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from histomsi.analysis.evaluation import Evaluation, PerTarget, evaluate_predictions
+from histomsi.analysis.score_tables import ScoreTable, TableSource, joined_labels
+from histomsi.analysis.subgroups import always_tested
+from histomsi.cohort.clinical import ClinicalTable, find_patient_column
+from histomsi.cohort.known import known_name
+from histomsi.cohort.matching import match_ids
+from histomsi.cohort.tables import columns_named, find_column, read_table
+from histomsi.cohort.text import counted, listing
+from histomsi.cohort.variables import known_variables
+from histomsi.errors import InputError
+from histomsi.workflows.record import RunRecord
+
+
+def evaluate(
+    predictions: TableSource,
+    out: str | Path | None = None,
+    *,
+    clinical: TableSource | None = None,
+    target: str | Sequence[str] = (),
+    threshold: PerTarget = None,
+    prevalence: PerTarget = None,
+    by: str | Sequence[str] = (),
+    against: TableSource | None = None,
+    patient_column: str | None = None,
+    score_column: str | None = None,
+    positive: Sequence[str] = (),
+    negative: Sequence[str] = (),
+) -> Evaluation:
+    """Evaluate scores against the labels in their own table or in `clinical`.
+
+    `predictions` and `against` may be a table, a histomsi run's folder or a STAMP cross-validation's. With `out`,
+    write metrics.json, evaluation.json, figures/, report.html and run.json there.
+    """
+    options = {name: value for name, value in locals().items() if name != "predictions"}
+    inputs = [source for source in (predictions, clinical, against) if source is not None]
+    record = RunRecord("evaluate", options, inputs)
+    with record.stage("read"):
+        scores = ScoreTable(predictions, patient_column, score_column, positive, negative)
+        table = _read_clinical(clinical, patient_column, scores)
+        rows = _join(scores, table, record)
+        wanted = _several(target) or scores.default_targets(table)
+        frame = scores.predictions(wanted)
+        record.note(*scores.notes)
+        targets = []
+        for name in wanted:
+            labels, notes = joined_labels(scores, table, rows, name, positive, negative)
+            record.note(*notes)
+            if labels is not None and labels.notna().any():
+                frame[f"{name}_label"] = frame["patient"].map(labels)
+                targets.append(name)
+        unlabelled = [name for name in wanted if name not in targets]
+        if unlabelled and (target or not targets):
+            raise _no_labels(unlabelled[0], scores, table)
+        if unlabelled:
+            record.note(
+                f"No labels for {listing(unlabelled)}, whose scores are only in the correlations. If the labels have "
+                "another header, give it as --target, with --score-column."
+            )
+        other = None
+        if against is not None:
+            rival = ScoreTable(against, patient_column, None, positive, negative, preferred_column=score_column)
+            other = _other_predictions(rival, scores, targets, record)
+        subgroups, exempt = _subgroups(_several(by), scores, table, rows)
+    reading_notes = list(record.notes)
+
+    with record.stage("evaluate"):
+        evaluation = evaluate_predictions(
+            frame,
+            targets,
+            threshold=threshold,
+            prevalence=prevalence,
+            subgroups=subgroups,
+            against=other,
+            always_tested=exempt,
+            unlabelled=unlabelled,
+        )
+    record.note(*evaluation.notes)
+    record.counts["in_training"] = evaluation.in_training
+    record.counts["targets"] = {name: result.counts for name, result in evaluation.targets.items()}
+    if out is not None:
+        _write(evaluation, Path(out).expanduser(), record, scores.table.name, reading_notes)
+    return evaluation
+
+
+def _several(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _read_clinical(source: TableSource | None, patient_column: str | None, scores: ScoreTable) -> ClinicalTable | None:
+    """`patient_column` applies to each table that has it, and one of them must."""
+    rows = None if source is None else read_table(source)
+    if rows is None:
+        if patient_column:
+            scores.table.header(patient_column)
+        return None
+    if patient_column and (columns_named(rows, patient_column) or not scores.table.has(patient_column)):
+        return ClinicalTable(rows, find_column(rows, patient_column))
+    return ClinicalTable(rows, find_patient_column(rows))
+
+
+def _join(scores: ScoreTable, table: ClinicalTable | None, record: RunRecord) -> dict[str, str]:
+    if table is None:
+        return {}
+    matching = table.match(scores.table.patients)
+    if not matching.rows:
+        raise InputError(
+            f"No patient is in both {scores.table.name}, which has {listing(matching.without_row, 3)}, and "
+            f"{table.name}, which has {listing(matching.without_image, 3)}. Spell the ids alike, or name their column "
+            "with --patient-column."
+        )
+    if matching.without_row:
+        record.note(
+            f"{table.name} has no row for {counted(len(matching.without_row), 'scored patient')}: "
+            f"{listing(matching.without_row, quote=False)}."
+        )
+    record.note(*matching.hints)
+    record.counts["scores_without_row"] = len(matching.without_row)
+    record.counts["rows_without_scores"] = len(matching.without_image)
+    return matching.rows
+
+
+def _no_labels(target: str, scores: ScoreTable, table: ClinicalTable | None) -> InputError:
+    if table is not None and table.has(target):
+        return InputError(f"No scored patient has a label in column {table.header(target)!r} of {table.name}.")
+    columns = listing((table or scores.table).columns, most=20)
+    remedy = (
+        "Name their column with --target" if table else "Give them with --clinical, or name their column with --target"
+    )
+    return InputError(
+        f"There are no labels for {target!r} in {(table or scores.table).name}, which has {columns}. {remedy}."
+    )
+
+
+def _other_predictions(rival: ScoreTable, scores: ScoreTable, targets: list[str], record: RunRecord) -> pd.DataFrame:
+    # With several targets, the other file's only score is for the target that it names.
+    shared = [name for name in targets if rival.column_for(name, or_only=False)] if len(targets) > 1 else targets
+    if not shared:
+        raise InputError(f"{rival.table.name} has no scores for {listing(targets)}. Choose one with --target.")
+    frame = rival.predictions(shared)
+    record.note(*rival.notes)
+    frame["patient"] = frame["patient"].map(match_ids(rival.table.patients, scores.table.patients).rows)
+    if frame["patient"].isna().all():
+        raise InputError(
+            f"No patient is in both {scores.table.name} and {rival.table.name}. --against compares two models on the "
+            "same patients: spell the ids alike."
+        )
+    return frame.dropna(subset="patient")
+
+
+def _subgroups(
+    by: list[str], scores: ScoreTable, table: ClinicalTable | None, rows: dict[str, str]
+) -> tuple[pd.DataFrame, list[str]]:
+    """The columns of --by, then age, sex and side where known; and the patients who are always tested."""
+    sources = [(scores.table, {patient: patient for patient in scores.table.patients})]
+    if table is not None:
+        sources.append((table, rows))
+    known: dict[str, pd.Series] = {}
+    asked: dict[str, pd.Series] = {}
+    exempt: list[str] = []
+    for source, names in sources:
+        own_names, patients = pd.Series(names, dtype=str), list(dict.fromkeys(names.values()))
+        known |= {str(name): own_names.map(column) for name, column in known_variables(source, patients).items()}
+        asked |= {name: own_names.map(source.column(name, patients)) for name in by if source.has(name)}
+        exempt += own_names.index[own_names.isin(always_tested(source, patients))].tolist()
+    columns = {}
+    for name in by:
+        # The canonical age is in years, whatever the column's unit.
+        if (variable := known_name(name)) in known and (variable == "age" or name not in asked):
+            columns[variable] = known[variable]
+        else:
+            columns[name] = asked[name] if name in asked else (table or scores.table).column(name)
+    unasked = {name: column for name, column in known.items() if name not in map(known_name, by)}
+    return pd.DataFrame(columns | unasked), exempt
+
+
+def _write(evaluation: Evaluation, out: Path, record: RunRecord, source: str, notes: list[str]) -> None:
+    from histomsi.reports.evaluation import write_evaluation  # Plotting is slow to import, and may not be needed.
+    from histomsi.reports.page import write_page
+
+    with record.stage("report"):
+        section = write_evaluation(evaluation, out)
+        write_page(out / "report.html", "evaluate.html", section=section, source=source, notes=notes)
+    record.write(out)
