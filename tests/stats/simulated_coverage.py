@@ -10,8 +10,9 @@ from scipy.special import expit, logit, ndtr, ndtri
 
 from histomsi.stats.calibration import brier_score, calibration_slope
 from histomsi.stats.confusion import Confusion
+from histomsi.stats.intervals import mean_share
 from histomsi.stats.roc import auroc_interval, average_precision, compare_aurocs
-from histomsi.stats.thresholds import specificity_at_sensitivity
+from histomsi.stats.thresholds import at_sensitivity, specificity_at_sensitivity
 
 GRID = np.linspace(-25, 25, 50_001)
 SENSITIVITY = 0.85
@@ -45,6 +46,7 @@ class Population:
         called_negative = stated * (1 - sensitivity) + (1 - stated) * specificity
         truth = {
             "auroc": self.auroc,
+            "auroc_fold_mean": self.auroc,
             "auroc_difference": self.auroc - ndtr(0.8 * ndtri(self.auroc)),
             "average_precision": positive_mass @ (positives / (positives + negatives)) / self.prevalence,
             "brier": positive_mass @ (1 - self.probability(GRID)) ** 2 + negative_mass @ self.probability(GRID) ** 2,
@@ -58,6 +60,7 @@ class Population:
             "ppv": stated * sensitivity / (1 - called_negative),
             "npv": (1 - stated) * specificity / called_negative,
             "tests_saved": called_negative,
+            "tests_saved_at_95_sensitivity": stated * 0.05 + (1 - stated) * ndtr(self.threshold(0.95)),
         }
         # The probabilities are only the true ones when both classes are equally wide.
         return truth | ({"calibration_slope": 1.0} if self.spread == 1 else {})
@@ -68,6 +71,11 @@ class Population:
         scores = noise + self.shift * labels
         weaker = CORRELATION * noise + np.sqrt(1 - CORRELATION**2) * fresh + 0.8 * self.shift * labels
         confusion = Confusion.of(labels, scores >= self.threshold(SENSITIVITY))
+        folds = [auroc_interval(labels[start::5], scores[start::5]) for start in range(5)]
+
+        def tests_saved(threshold):
+            return Confusion.of(labels, scores >= threshold).called_negative(STATED_PREVALENCE)
+
         return confusion.metrics(STATED_PREVALENCE) | {
             "auroc": auroc_interval(labels, scores),
             "auroc_difference": compare_aurocs(labels, scores, weaker).difference,
@@ -75,7 +83,9 @@ class Population:
             "brier": brier_score(labels, self.probability(scores)),
             "calibration_slope": calibration_slope(labels, self.probability(scores)),
             "specificity_at_95_sensitivity": specificity_at_sensitivity(labels, scores),
-            "tests_saved": confusion.called_negative(STATED_PREVALENCE),
+            "tests_saved": tests_saved(self.threshold(SENSITIVITY)),
+            "tests_saved_at_95_sensitivity": at_sensitivity(tests_saved, labels, scores),
+            "auroc_fold_mean": mean_share([fold for fold in folds if fold.defined]),
         }
 
 

@@ -1,4 +1,3 @@
-import math
 
 import pandas as pd
 import pytest
@@ -8,7 +7,7 @@ from scipy.stats import binomtest
 from stats.simulated_coverage import Population, coverage
 
 from histomsi.stats.confusion import Confusion
-from histomsi.stats.intervals import Estimate, bounded_mean, clopper_pearson
+from histomsi.stats.intervals import bounded_mean, clopper_pearson
 
 counts = st.integers(1, 200).flatmap(lambda trials: st.tuples(st.integers(0, trials), st.just(trials)))
 
@@ -67,10 +66,6 @@ def test_without_positives_only_the_negatives_rates_are_defined():
 
 def test_ppv_is_undefined_when_nobody_is_called_positive():
     assert not Confusion.of([1, 0], [0, 0]).ppv(0.15).defined
-
-
-def test_undefined_is_null_in_json():
-    assert Estimate(0.5, math.nan).as_json() == {"value": 0.5, "low": None, "high": None}
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def _on_scores(target: TargetEvaluation, rows: pd.DataFrame) -> Iterator[str]:
 
 
 def _on_threshold(target: TargetEvaluation) -> Iterator[str]:
-    if target.confusion is None or target.patients.empty:
+    if target.confusion is None:
         return
     if target.threshold.source == "scored_patients":
         yield (

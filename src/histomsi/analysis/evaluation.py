@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from histomsi.analysis.cautions import cautions
-from histomsi.analysis.subgroups import banded, young_patients
+from histomsi.analysis.subgroups import averaged, banded, young_patients
 from histomsi.analysis.target_evaluation import TargetEvaluation, evaluate_target
 from histomsi.cohort.grids import cell_text
 from histomsi.cohort.text import counted, header_key, listing
@@ -101,14 +101,12 @@ def evaluate_predictions(
     for target in targets:
         own = rows[target]
         if against is not None and f"{target}_score" in against:
-            other = _rows_for(_held_out(against), target, general).groupby("patient")["score"].mean()
+            other = averaged(_rows_for(_held_out(against), target, general))["score"]
             own = own.assign(against=own["patient"].map(other))
         result = evaluate_target(target, own, thresholds.get(target), prevalences.get(target), groupings, exempt)
         results[target] = replace(result, cautions=cautions(result, own))
-    scores, labels = (
-        pd.DataFrame({target: own.groupby("patient")[column].mean() for target, own in rows.items()})
-        for column in ("score", "label")
-    )
+    means = {target: averaged(own) for target, own in rows.items()}
+    scores, labels = (pd.DataFrame({name: own[column] for name, own in means.items()}) for column in ("score", "label"))
     pairs = [_pair(scores, labels, *names) for names in itertools.combinations(rows, 2)]
     return Evaluation(results, pairs, trained_on, general, scores)
 

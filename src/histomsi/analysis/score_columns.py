@@ -9,14 +9,13 @@ import pandas as pd
 from histomsi.cohort.labels import interpret
 from histomsi.cohort.numbers import is_number, parse_numbers
 from histomsi.cohort.tables import columns_named, find_column, table_name
-from histomsi.cohort.text import is_missing, listing, words
+from histomsi.cohort.text import is_missing, listing, value_key, words
 from histomsi.cohort.vocabulary import usual_labels
 from histomsi.errors import InputError
 
 _OUR_SCORE = re.compile(r"(.+?)[\W_]+score", re.IGNORECASE)
-_SCORE_WORD = re.compile(
-    r"y?(scores?|probs?|proba|probabilit(y|ies)|preds?|predict(ions?|ed)|logits?|hat)|risk|output|[py]"
-)
+_SCORE_WORD = re.compile(r"y?(scores?|proba?s?|probabilit(y|ies)|preds?|predict(ions?|ed)|logits?|hat)|risk|output|p")
+_FILLER_WORD = re.compile(r"y|1|of|mean|avg|average|pos|positive|class|model|patient|final|test")
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 
 
@@ -44,6 +43,9 @@ class ScoreColumn:
                 for suffix, header in headers.items()
                 if header
             }
+        # Values that aren't among the classes are meant for the clinical table.
+        keys = set(map(value_key, self.classes))
+        positive, negative = ([value for value in side if value_key(value) in keys] for side in (positive, negative))
         labels, _ = interpret(pd.Series(self.classes, name=self.subject), positive, negative, None)
         wanted = [_read_scores(rows[f"{self.subject}_{name}"]) for name in self.classes if labels.get(name) == 1]
         if not wanted:
@@ -60,14 +62,12 @@ def find_score_columns(rows: pd.DataFrame, patient_column: str, named: str | Non
         return stamp
     images = {f"{header.removesuffix('_score')}_image_score" for header in rows.columns if header.endswith("_score")}
     headers = [header for header in rows.columns if header != patient_column and header not in images]
-    if ours := [header for header in headers if header.endswith("_score")]:
-        return [_plain_column(rows, header) for header in ours]
     numeric = [header for header in headers if _holds_numbers(rows[header])]
-    graded = [header for header in numeric if parse_numbers(rows[header], lenient=True).mod(1).gt(0).any()]
-    named_so = [header for header in numeric if any(map(_SCORE_WORD.fullmatch, words(header)))]
     # A column of 0 and 1 beside finer scores holds calls or labels.
-    found = [header for header in named_so if header in graded or rows[header].nunique() > 3]
-    found = found or [header for header in named_so if "y" not in words(header)] or graded
+    named_so = [header for header in numeric if any(map(_SCORE_WORD.fullmatch, words(header)))]
+    fine = [header for header in named_so if _has_fractions(rows[header]) or rows[header].nunique() > 3]
+    found = [header for header in headers if header.endswith("_score") or header in fine]
+    found = found or named_so or [header for header in numeric if _has_fractions(rows[header])]
     if not found:
         raise InputError(
             f"No column of {table_name(rows)} looks like scores. It has {listing(rows.columns, most=20)}. "
@@ -86,10 +86,11 @@ def read_flags(cells: pd.Series) -> pd.Series:
 
 
 def _plain_column(rows: pd.DataFrame, header: str) -> ScoreColumn:
-    rest = [word for word in words(header) if not _SCORE_WORD.fullmatch(word)]
+    rest = [word for word in words(header) if not (_SCORE_WORD.fullmatch(word) or _FILLER_WORD.fullmatch(word))]
     ours = _OUR_SCORE.fullmatch(header)
     subject = ours[1] if ours and rest else "_".join(rest)
-    call, image = (next(iter(columns_named(rows, f"{subject}_{kind}")), None) for kind in ("call", "image_score"))
+    companions = (columns_named(rows, f"{subject}_{kind}") for kind in ("call", "image_score"))
+    call, image = (next((found for found in headers if found != header), None) for headers in companions)
     return ScoreColumn(subject, header, call, image)
 
 
@@ -111,6 +112,10 @@ def _holds_numbers(cells: pd.Series) -> bool:
     """By most of its first values, so that a stray word is reported rather than hiding the column."""
     values = [value for value in cells[cells != ""].head(200).tolist() if not is_missing(value)]
     return sum(map(is_number, values)) > len(values) / 2
+
+
+def _has_fractions(cells: pd.Series) -> bool:
+    return bool(parse_numbers(cells.head(200), lenient=True).mod(1).gt(0).any())
 
 
 def _read_scores(cells: pd.Series) -> pd.Series:

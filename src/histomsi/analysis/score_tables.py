@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
 from histomsi.analysis.score_columns import ScoreColumn, find_score_columns, read_flags
+from histomsi.analysis.target_evaluation import is_msi
 from histomsi.cohort.clinical import ClinicalTable, find_patient_column
 from histomsi.cohort.labels import LabelCoding, Labels
 from histomsi.cohort.tables import columns_named, read_table
@@ -14,10 +16,11 @@ from histomsi.cohort.text import counted, header_key, is_missing, listing
 from histomsi.cohort.vocabulary import marker_label, may_hold_target
 from histomsi.errors import InputError
 
-TableSource = str | Path | pd.DataFrame
+TableSource: TypeAlias = str | Path | pd.DataFrame
 
 _ONES_AND_ZEROS = LabelCoding(positive=("1",), negative=("0",))
 _PLAIN_LABEL = re.compile(r"(true|actual|y)?(label|class)s?|y(true)?|(ground)?truth|gt|true|target|actual|outcome")
+_FOR_TARGET = re.compile(r"(?:(\w[\w .-]*)=)?(.*)", re.DOTALL)
 _HEADERS = {"fold": ("fold", "cv_fold", "fold_id"), "run": ("run", "repeat", "repetition")}
 
 
@@ -57,12 +60,12 @@ class ScoreTable:
             if not all(subjects) or len(set(subjects)) < len(subjects) or 0 in map(marker_label, subjects):
                 raise self._ambiguous("")
             return subjects
-        has_msi = any(table and table.has("msi") for table in (self.table, clinical))
-        if subjects[0] and (self.label_header(subjects[0]) or (clinical and clinical.has(subjects[0]))):
-            return subjects
-        if has_msi and not subjects[0]:
+        subject, tables = subjects[0], [table for table in (self.table, clinical) if table]
+        if not subject and any(table.has("msi") for table in tables):
             return ["msi"]
-        return [self.label_header("") or subjects[0] or "msi"]
+        if subject and (is_msi(subject) or any(table.has(subject) for table in tables)):
+            return subjects
+        return [self.label_header("") or subject or "msi"]
 
     def column_for(self, target: str, *, or_only: bool = True) -> ScoreColumn | None:
         """The only score column serves any target. None if there are several and none is the target's."""
@@ -86,9 +89,8 @@ class ScoreTable:
         header = self.label_header(target)
         if header is None:
             return None
-        values = (self._values_for(target, self._positive), self._values_for(target, self._negative))
-        coding = _ONES_AND_ZEROS if header == f"{target}_label" else None
-        return self.table.labels(header, *(values if declared else ((), ())), coding=coding)
+        positive, negative = self._declared(target) if declared else ([], [])
+        return self.table.labels(header, positive, negative, _ONES_AND_ZEROS if header == f"{target}_label" else None)
 
     def predictions(self, targets: Sequence[str]) -> pd.DataFrame:
         """The targets' scores and calls, with each row's patient, status, fold, run and `in_training`."""
@@ -106,14 +108,19 @@ class ScoreTable:
                 raise self._ambiguous(target)
             if column.header != f"{target}_score":
                 self.notes.append(f"The scores for {target!r} come from {column.header!r} in {self.table.name}.")
-            values = (self._values_for(target, self._positive), self._values_for(target, self._negative))
-            for suffix, numbers in column.read(self._rows, *values).items():
+            for suffix, numbers in column.read(self._rows, *self._declared(target)).items():
                 frame[f"{target}_{suffix}"] = numbers
         return frame
 
-    def _values_for(self, target: str, values: Sequence[str]) -> list[str]:
-        pairs = (value.rpartition("=") for value in ([values] if isinstance(values, str) else map(str, values)))
-        return [value for name, _, value in pairs if not name or _same_subject(name, target)]
+    def _declared(self, target: str) -> tuple[list[str], list[str]]:
+        """The target's --positive and --negative values, without any TARGET= in front."""
+
+        def own(values: Sequence[str]) -> list[str]:
+            texts = [values] if isinstance(values, str) else map(str, values)
+            pairs = (_FOR_TARGET.findall(text)[0] for text in texts)
+            return [value for name, value in pairs if not name or _same_subject(name, target)]
+
+        return own(self._positive), own(self._negative)
 
     def _ambiguous(self, target: str) -> InputError:
         headers = listing(column.header for column in self.score_columns)
@@ -158,6 +165,8 @@ def joined_labels(
 
 
 def _same_subject(subject: str, target: str) -> bool:
+    if header_key(subject) == header_key(target):
+        return True
     return bool(subject) and (may_hold_target(subject, target) or may_hold_target(target, subject))
 
 

@@ -57,17 +57,22 @@ class Spread:
     @classmethod
     def over(cls, rows: pd.DataFrame, columns: Sequence[str]) -> "Spread | None":
         """None unless `columns` part the rows into several groups."""
-        by_patient = rows.groupby([*columns, "patient"])[["label", "score"]].mean()
-        parts = by_patient.groupby(level=list(columns))
+        by_patient = averaged(rows[[*columns, "patient", "label", "score"]], [*columns, "patient"]).reset_index()
+        parts = by_patient.groupby(list(columns))
         if not 1 < parts.ngroups <= MOST_GROUPS:
             return None
-        names = (", ".join(map(" ".join, zip(columns, key, strict=True))) for key, _ in parts)
-        groups = [Group.of(name, part) for name, (_, part) in zip(names, parts, strict=True)]
+        groups = [Group.of(", ".join(map("{} {}".format, columns, key)), part) for key, part in parts]
         groups.sort(key=lambda group: _natural_order(group.name))
         aurocs = [group.auroc for group in groups if group.auroc.defined]
-        are_disjoint = by_patient.index.get_level_values("patient").is_unique
+        are_disjoint = by_patient["patient"].is_unique
         sd = float(np.std([auroc.value for auroc in aurocs], ddof=1)) if len(aurocs) > 1 else math.nan
         return cls(groups, mean_share(aurocs, independent=are_disjoint), sd)
+
+
+def averaged(rows: pd.DataFrame, by: Sequence[str] = ("patient",)) -> pd.DataFrame:
+    """The mean of each numeric column. That of equal values is exactly that value, so ties stay ties."""
+    groups = rows.groupby(list(by), sort=False)
+    return groups.mean(numeric_only=True).clip(groups.min(numeric_only=True), groups.max(numeric_only=True))
 
 
 def by_subgroup(patients: pd.DataFrame, groups: pd.Series) -> list[Group]:
@@ -109,8 +114,10 @@ def always_tested(table: ClinicalTable, patients: Sequence[str]) -> list[str]:
     for header in table.columns:
         if _FAMILY_CRITERION.search(header_key(header)):
             labels = usual_labels(header, [value for value in table.distinct(header) if not is_missing(value)])
-            answers = table.column(header, patients).map(labels)
-            chosen.update(answers.index[answers == 1])
+            # One row that says yes is enough, so a no counts as saying nothing.
+            met = {value: True for value, label in labels.items() if label}
+            answers = table.column(header, patients, meaning=met.get)
+            chosen.update(answers.index[answers.isin(met)])
     return sorted(chosen)
 
 

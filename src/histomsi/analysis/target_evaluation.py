@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from histomsi.analysis.subgroups import Group, Spread, by_subgroup
+from histomsi.analysis.subgroups import Group, Spread, averaged, by_subgroup
 from histomsi.cohort.vocabulary import may_hold_target
 from histomsi.stats.calibration import are_probabilities, brier_score, calibration_slope
 from histomsi.stats.confusion import Confusion
@@ -72,12 +72,12 @@ def evaluate_target(
     always_tested: Collection[str],
 ) -> TargetEvaluation:
     """`rows` has `patient`, `label` and `score`, and may have `call`, `image`, `against`, `fold` and `run`."""
-    everyone = rows.groupby("patient", sort=False).mean(numeric_only=True)
+    everyone = averaged(rows)
     labelled = everyone[everyone["label"].notna()]
     patients, used = _with_calls(labelled[labelled["score"].notna()], threshold)
     labels, scores = patients["label"], patients["score"]
     stated = _prevalence(name, labels, prevalence)
-    confusion = Confusion.of(labels, patients["call"]) if "call" in patients else None
+    confusion = Confusion.of(labels, patients["call"]) if "call" in patients and len(patients) else None
     exempt = labelled.index.isin(always_tested if is_msi(name) else [])
 
     def tests_saved(calls: pd.Series) -> Estimate:

@@ -61,7 +61,7 @@ def svg_plot(draw: Callable[Arguments, Figure]) -> Callable[Arguments, bytes]:
     return render
 
 
-def new_plot(xlabel: str = "", ylabel: str = "", size: tuple[float, float] = (3.9, 3.5)) -> tuple[Figure, Axes]:
+def new_plot(xlabel: str = "", ylabel: str = "", size: tuple[float, float] = (3.1, 2.9)) -> tuple[Figure, Axes]:
     """Call this within an `svg_plot` function. The size is in inches."""
     figure = Figure(figsize=size, layout="constrained")
     return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
@@ -111,7 +111,9 @@ def calibration_plot(bins: Sequence[CalibrationBin]) -> Figure:
 @svg_plot
 def score_plot(positives: np.ndarray, negatives: np.ndarray, threshold: float) -> Figure:
     figure, axes = new_plot("Score", "Share of the class")
-    edges = np.histogram_bin_edges(np.concatenate([positives, negatives]), 25)
+    everyone = np.concatenate([positives, negatives])
+    margin = 0.5 if np.allclose(everyone, everyone[0], atol=0) else 0
+    edges = np.linspace(everyone.min() - margin, everyone.max() + margin, 26)
     for scores, name, sign, colour in ((positives, "Positive", 1, ORANGE), (negatives, "Negative", -1, BLUE)):
         if len(scores):
             shares = np.histogram(scores, edges)[0] / len(scores)

@@ -29,9 +29,6 @@ class Estimate:
     def complement(self) -> "Estimate":
         return Estimate(1 - self.value, 1 - self.high, 1 - self.low)
 
-    def as_json(self) -> dict[str, float | None]:
-        return {name: float(number) if math.isfinite(number) else None for name, number in vars(self).items()}
-
 
 UNDEFINED = Estimate()
 

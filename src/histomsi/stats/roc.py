@@ -103,7 +103,7 @@ def compare_aurocs(labels: ArrayLike, scores: ArrayLike, others: ArrayLike) -> C
     variance = _variance(*gaps)
     if math.isnan(variance):
         return Comparison(Estimate(difference), math.nan)
-    own = [_variance(*placed) for placed in placements]
+    own = [delong_variance(labels, row) for row in pair]
     correlation = (sum(own) - variance) / (2 * math.sqrt(math.prod(own))) if all(own) else 0.0
 
     # The correlation is itself estimated, mostly from the smaller class.

@@ -11,6 +11,7 @@ from histomsi.analysis.subgroups import always_tested
 from histomsi.cohort.clinical import ClinicalTable, find_patient_column
 from histomsi.cohort.known import known_name
 from histomsi.cohort.matching import match_ids
+from histomsi.cohort.numbers import is_number
 from histomsi.cohort.tables import columns_named, find_column, read_table
 from histomsi.cohort.text import counted, listing
 from histomsi.cohort.variables import known_variables
@@ -171,11 +172,15 @@ def _subgroups(
         exempt += own_names.index[own_names.isin(always_tested(source, patients))].tolist()
     columns = {}
     for name in by:
-        # The canonical age is in years, whatever the column's unit.
-        if (variable := known_name(name)) in known and (variable == "age" or name not in asked):
+        variable = known_name(name)
+        # The canonical age is in years, whatever the column's unit. Ages typed as bands stay as they are.
+        is_exact_age = variable == "age" and name in asked and asked[name].dropna().map(is_number).mean() > 0.5
+        if variable in known and (is_exact_age or name not in asked):
             columns[variable] = known[variable]
+        elif name in asked:
+            columns[name] = asked[name]
         else:
-            columns[name] = asked[name] if name in asked else (table or scores.table).column(name)
+            (table or scores.table).header(name)  # Raises, and suggests the columns that come close.
     unasked = {name: column for name, column in known.items() if name not in map(known_name, by)}
     return pd.DataFrame(columns | unasked), exempt
 
