@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from histomsi.cohort.text import header_key, without_asides
 
 _ID = "(id|ids|identifier|no|nr|num|number|code|barcode|name)"
-_SLIDE = re.compile(rf"(slides?|wsis?|images?|files?|scans?)(file)?({_ID}|names|path)?\d?|path")
+_SLIDE = rf"(slides?|wsis?|images?|files?|scans?)(file)?({_ID}|names|path)?|path"
+_NUMBERED_SLIDE = re.compile(rf"({_SLIDE})\d?")
 # Most specific first: a table with both a patient and a sample column is about patients.
 _PATIENT_BY_RANK = [
     re.compile(
@@ -16,7 +17,7 @@ _PATIENT_BY_RANK = [
     re.compile(rf"(case|donor){_ID}?"),
     re.compile(r"(study|record|tcga)?id|identifier|(tcga)?barcode"),
     re.compile(rf"(tumou?r)?(sample|specimen|accession){_ID}?"),
-    _SLIDE,
+    re.compile(_SLIDE),
 ]
 
 
@@ -30,4 +31,4 @@ def patient_headers(headers: Iterable[str]) -> list[str]:
 
 
 def slide_headers(headers: Iterable[str]) -> list[str]:
-    return [header for header in headers if _SLIDE.fullmatch(header_key(without_asides(header)))]
+    return [header for header in headers if _NUMBERED_SLIDE.fullmatch(header_key(without_asides(header)))]

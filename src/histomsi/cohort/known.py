@@ -7,8 +7,18 @@ from dataclasses import dataclass
 import pandas as pd
 
 from histomsi.cohort.clinical import ClinicalTable
-from histomsi.cohort.text import counted, header_key, is_missing, listing, plain, value_key, value_keys, without_asides
-from histomsi.cohort.text import words as words_in
+from histomsi.cohort.text import (
+    counted,
+    header_key,
+    is_missing,
+    listing,
+    plain,
+    value_key,
+    value_keys,
+    without_asides,
+    words,
+)
+from histomsi.errors import InputError
 
 CATEGORIES = {"sex": ("female", "male"), "side": ("left", "right")}
 KNOWN = ("age", "sex", "side")
@@ -61,21 +71,24 @@ def known_name(header: str) -> str | None:
 def read_known(table: ClinicalTable, name: str, patients: Sequence[str], preferred: str = "") -> Reading | None:
     """Age, sex or side, from the column `preferred` if the table has it. None if no column holds the variable."""
     headers = [preferred] if preferred in table.columns else _headers_for(name, table.columns)
-    readings = []
-    if headers:
-        header = (
-            table.header(name) if len({without_asides(header) for header in headers}) < len(headers) else headers[0]
+    location = _location_header(table) if name == "side" else None
+    if not headers:
+        return _read(table, name, location, patients, _side_of_location) if location else None
+    header, *others = headers
+    if any(words(without_asides(other)) == words(without_asides(header)) for other in others):
+        raise InputError(
+            f"The {name} could be any of {listing(headers)} in {table.name}. Rename or remove all but one."
         )
-        readings.append(_read(table, name, header, patients, _reader(table, name, header)))
-        if len(headers) > 1:
-            readings[0].notes.append(f"The {name} comes from column {header!r}, not {listing(headers[1:])}.")
-    has_gaps = not readings or readings[0].texts.eq("").any()
-    if name == "side" and has_gaps and (location := _location_header(table)) and location not in headers:
-        readings.append(_read(table, name, location, patients, _side_of_location))
-    if len(readings) < 2:
-        return readings[0] if readings else None
-    stated, derived = readings
-    return Reading(stated.texts.where(stated.texts != "", derived.texts), stated.header, stated.notes)
+    reader = _reader(table, name, header)
+    reading = _read(table, name, header, patients, reader)
+    if location and location != header:
+        gaps = reading.texts.index[reading.texts == ""]
+        texts = reading.texts.copy()
+        texts.update(_read(table, name, location, gaps.tolist(), _side_of_location).texts)
+        reading = Reading(texts, header, _read(table, name, header, texts.index[texts == ""].tolist(), reader).notes)
+    if others:
+        reading.notes.append(f"The {name} comes from column {header!r}, not {listing(others)}.")
+    return reading
 
 
 def unusable_note(header: str, cells: pd.Series, problem: str) -> list[str]:
@@ -160,8 +173,7 @@ def _side(value: str) -> str:
 
 
 def _side_of_location(value: str) -> str:
-    words = words_in(value)
-    sides = {side for side, pattern in _SEGMENTS.items() if pattern.search(" ".join(words))}
+    sides = {side for side, pattern in _SEGMENTS.items() if pattern.search(" ".join(words(value)))}
     # A segment outranks a direction ("distal transverse"), which counts only for the colon ("distal oesophagus").
-    sides = sides or {_SIDE_WORDS.get(word, "") for word in words if word not in _SIDE_FILLER}
+    sides = sides or {_SIDE_WORDS.get(word, "") for word in words(value) if word not in _SIDE_FILLER}
     return sides.pop() if len(sides) == 1 else ""

@@ -10,15 +10,15 @@ from histomsi.cohort.headers import patient_headers
 from histomsi.errors import InputError
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average|median|count)( ?\(.*\))?:?", re.IGNORECASE)
-_PROSE = re.compile(r"^[*†‡§]|^# |: |:$|\S+\s+\S+\s+\S+|^(notes?|end|source)\b", re.IGNORECASE)
+_PROSE = re.compile(r"^[*†‡§]|: |:$|\S\s+\S+\s+\S|^(notes?|end)$|^\W+$", re.IGNORECASE)
 
 
 def table_in(grid: Grid) -> pd.DataFrame:
     """The rows under the header, indexed by line number."""
     start = _header_position(grid.rows[:HEADER_WITHIN_ROWS])
     header = grid.rows[start][1]
-    body = [row for row in grid.rows[start + 1 :] if row[1] != header and not row[1][0].startswith("# ")]
-    while body and _is_footer(body[-1][1], len(header)):
+    body = [row for row in grid.rows[start + 1 :] if row[1] != header and not _is_comment(row[1], len(header))]
+    while len(body) > 1 and _is_footer(body[-1][1], body[0][1], len(header)):
         body.pop()
     _refuse_shifted_rows(grid.name, len(header), body)
     padding = [""] * len(header)
@@ -53,23 +53,41 @@ def _header_position(rows: list[Row]) -> int:
     fills = [_filled(cells) for _, cells in rows]
     usual = max(Counter(fills).most_common(), key=lambda fill: (fill[0] > 1, fill[1]))[0]
     wide = [position for position, fill in enumerate(fills) if fill >= min(usual, 2) and 2 * fill >= usual]
-    named = [position for position in wide if patient_headers(rows[position][1])]
-    # cBioPortal describes its columns in rows that start with #, but a real header may start with # too.
-    uncommented = [position for position in named if not rows[position][1][0].startswith("#")]
+    # A word that recurs, such as "case" beside "control", is a value and not a header.
+    occurrences = Counter(cell for _, cells in rows for cell in set(cells))
+    named = {
+        position: found
+        for position in wide
+        if (found := patient_headers(cell for cell in rows[position][1] if occurrences[cell] < 4 and cell[-1:] != ":"))
+    }
     if named:
-        position = (uncommented or named)[0]
-        # A header cell merged down from a row of group names repeats in the real header.
-        while position + 1 in named and patient_headers(rows[position][1]) == patient_headers(rows[position + 1][1]):
-            position += 1
-        return position
+        likeliest = set(patient_headers(header for found in named.values() for header in found))
+
+        def merit(position: int) -> tuple[bool, bool, int]:
+            # cBioPortal describes its columns in rows that start with #, but a real header may start with # too.
+            is_described = rows[position][1][0].startswith("#") and len(rows[position][1][0]) > 1
+            return not is_described, not likeliest.isdisjoint(named[position]), fills[position]
+
+        return max(named, key=merit)
     full = [position for position in wide if fills[position] >= usual - max(1, usual // 4)]
     return next((position for position in full if not rows[position][1][0].startswith("#")), full[0])
 
 
-def _is_footer(cells: list[str], width: int) -> bool:
-    first = next(cell for cell in cells if cell)
-    is_sparse = _filled(cells) == 1 or len(cells) < width
-    return width > 1 and bool(_TOTAL.fullmatch(first) or (is_sparse and _PROSE.search(first)))
+def _is_sparse(cells: list[str], width: int) -> bool:
+    return _filled(cells) == 1 or len(cells) < width
+
+
+def _is_comment(cells: list[str], width: int) -> bool:
+    return cells[0].startswith("# ") and _is_sparse(cells, width)
+
+
+def _is_footer(cells: list[str], first_row: list[str], width: int) -> bool:
+    """Whether the row starts like a total or a remark, in a column where the first row of data doesn't."""
+    position = next(position for position, cell in enumerate(cells) if cell)
+    above = "".join(first_row[position : position + 1])
+    if _TOTAL.fullmatch(cells[position]):
+        return not _TOTAL.fullmatch(above)
+    return _is_sparse(cells, width) and bool(_PROSE.search(cells[position])) and not _PROSE.search(above)
 
 
 def _refuse_shifted_rows(name: str, width: int, body: list[Row]) -> None:

@@ -71,7 +71,7 @@ def _slide_spellings(name: str) -> tuple[str, str]:
 
 def _caseless(name: str) -> str:
     # macOS stores the accents of file names as separate characters.
-    return unicodedata.normalize("NFC", name).casefold().strip()
+    return unicodedata.normalize("NFKC", name).casefold().strip()
 
 
 def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:

@@ -148,6 +148,8 @@ def _known_variable(table: ClinicalTable, column: str, patients: Sequence[str]) 
 
 
 def _other_variable(table: ClinicalTable, column: str, patients: Sequence[str]) -> Variable:
+    if known_name(column) == "side" and not table.has(column):
+        raise InputError(f"No column of {table.name} gives the tumour's side or location. Leave side out of --use.")
     header = table.header(column)
     values = [value for value in table.column(header, patients) if not is_missing(value)]
     if not values:
