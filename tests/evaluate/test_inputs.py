@@ -101,9 +101,11 @@ def test_stamp_without_labels_takes_the_clinical_tables(predictions, clinical, e
     assert aurocs(evaluate(table, clinical=clinical, target="msi", positive=[">=2"])) == {"msi": expected}
 
 
-def test_calls_are_never_taken_for_labels(predictions):
+@pytest.mark.parametrize("header", ["msi_call", "predicted MSI"])
+def test_calls_are_never_taken_for_labels(predictions, header):
+    predictions[header] = np.where(predictions.pop("msi_label"), "MSI", "MSS")
     with pytest.raises(InputError, match="no labels for 'msi'"):
-        evaluate(predictions.rename(columns={"msi_label": "msi_call"}))
+        evaluate(predictions)
 
 
 def test_several_scores_need_a_choice(predictions, expected):

@@ -10,8 +10,7 @@ from scipy.special import expit, logit, ndtr, ndtri
 
 from histomsi.stats.calibration import brier_score, calibration_slope
 from histomsi.stats.confusion import Confusion
-from histomsi.stats.intervals import mean_share
-from histomsi.stats.roc import auroc_interval, average_precision, compare_aurocs
+from histomsi.stats.roc import auroc_interval, average_precision, compare_aurocs, mean_auroc
 from histomsi.stats.thresholds import at_sensitivity, specificity_at_sensitivity
 
 GRID = np.linspace(-25, 25, 50_001)
@@ -85,7 +84,7 @@ class Population:
             "specificity_at_95_sensitivity": specificity_at_sensitivity(labels, scores),
             "tests_saved": tests_saved(self.threshold(SENSITIVITY)),
             "tests_saved_at_95_sensitivity": at_sensitivity(tests_saved, labels, scores),
-            "auroc_fold_mean": mean_share([fold for fold in folds if fold.defined]),
+            "auroc_fold_mean": mean_auroc([fold for fold in folds if fold.defined]),
         }
 
 

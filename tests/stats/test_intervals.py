@@ -1,4 +1,3 @@
-
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -75,6 +74,7 @@ def test_ppv_is_undefined_when_nobody_is_called_positive():
         (Population(0.6, 0.05, spread=2), 100),
         (Population(0.6, 0.9), 100),
         (Population(0.98, 0.02, spread=2), 500),
+        (Population(0.98, 0.12, spread=2), 500),
         (Population(0.85, 0.3), 500),
     ],
 )

@@ -24,7 +24,7 @@ cohorts = st.builds(
 
 
 def delong_covariance(labels, models):
-    """The definition in DeLong et al. 1988, over all pairs."""
+    """The definition, over all pairs."""
     wins = np.array([(np.sign(scores[labels == 1, None] - scores[labels == 0]) + 1) / 2 for scores in models])
     return np.cov(wins.mean(axis=2)) / wins.shape[1] + np.cov(wins.mean(axis=1)) / wins.shape[2]
 

@@ -16,6 +16,7 @@ from histomsi.errors import InputError
 _OUR_SCORE = re.compile(r"(.+?)[\W_]+score", re.IGNORECASE)
 _SCORE_WORD = re.compile(r"y?(scores?|proba?s?|probabilit(y|ies)|preds?|predict(ions?|ed)|logits?|hat)|risk|output|p")
 _FILLER_WORD = re.compile(r"y|1|of|mean|avg|average|pos|positive|class|model|patient|final|test")
+_PREDICTED_WORD = re.compile(r"pred(icted|iction)?")
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 
 
@@ -74,6 +75,13 @@ def find_score_columns(rows: pd.DataFrame, patient_column: str, named: str | Non
             "Name one with --score-column."
         )
     return [_plain_column(rows, header) for header in found]
+
+
+def model_outputs(rows: pd.DataFrame, columns: Sequence[ScoreColumn]) -> set[str]:
+    """The headers of scores and of anything else that a model predicted."""
+    calls = {header.removesuffix("_score") + "_call" for header in rows.columns if header.endswith("_score")}
+    predicted = {header for header in rows.columns if any(map(_PREDICTED_WORD.fullmatch, words(header)))}
+    return {header for column in columns for header in column.headers} | (calls & set(rows.columns)) | predicted
 
 
 def read_flags(cells: pd.Series) -> pd.Series:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from histomsi.analysis.score_columns import ScoreColumn, find_score_columns, read_flags
+from histomsi.analysis.score_columns import ScoreColumn, find_score_columns, model_outputs, read_flags
 from histomsi.analysis.target_evaluation import is_msi
 from histomsi.cohort.clinical import ClinicalTable, find_patient_column
 from histomsi.cohort.labels import LabelCoding, Labels
@@ -46,7 +46,7 @@ class ScoreTable:
         self._rows = rows[rows[id_header] != ""]
         self.score_columns = find_score_columns(rows, id_header, score_column)
         # Without the model's own output, which must never be taken for the labels.
-        outputs = [header for column in self.score_columns for header in column.headers if header != id_header]
+        outputs = list(model_outputs(rows, self.score_columns) - {id_header})
         self.table = ClinicalTable(rows.drop(columns=outputs), id_header)
         self._owners = self._rows[id_header].map(self.table.match(self._rows[id_header].tolist()).rows)
         self._positive, self._negative = positive, negative

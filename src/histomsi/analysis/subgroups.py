@@ -16,8 +16,8 @@ from histomsi.cohort.variables import known_variables
 from histomsi.cohort.vocabulary import usual_labels
 from histomsi.errors import InputError
 from histomsi.stats.confusion import Confusion
-from histomsi.stats.intervals import UNDEFINED, Estimate, mean_share
-from histomsi.stats.roc import auroc_interval
+from histomsi.stats.intervals import UNDEFINED, Estimate
+from histomsi.stats.roc import auroc_interval, mean_auroc
 
 YOUNG = 50
 AGE_BANDS = {f"under {YOUNG}": YOUNG, f"{YOUNG} to 69": 70, "70 or over": math.inf}
@@ -66,7 +66,7 @@ class Spread:
         aurocs = [group.auroc for group in groups if group.auroc.defined]
         are_disjoint = by_patient["patient"].is_unique
         sd = float(np.std([auroc.value for auroc in aurocs], ddof=1)) if len(aurocs) > 1 else math.nan
-        return cls(groups, mean_share(aurocs, independent=are_disjoint), sd)
+        return cls(groups, mean_auroc(aurocs, independent=are_disjoint), sd)
 
 
 def averaged(rows: pd.DataFrame, by: Sequence[str] = ("patient",)) -> pd.DataFrame:

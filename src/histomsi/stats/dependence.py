@@ -1,4 +1,4 @@
-"""Distance correlation, which is zero only for independent variables (Székely and Rizzo 2014)."""
+"""Distance correlation, which is zero only for independent variables."""
 
 import math
 from typing import NamedTuple

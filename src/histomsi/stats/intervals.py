@@ -102,7 +102,7 @@ def mercaldo(true_calls: int, cases: int, false_calls: int, others: int, prevale
 
 
 def _lowest_ratio(top: Estimate, bottom: Estimate) -> float:
-    """The lower bound of a ratio of independent shares, from their own bounds (Donner and Zou 2012)."""
+    """The lower bound of a ratio of independent shares, from their own bounds (the MOVER method)."""
     if top.value == 0:
         return 0.0
     product, near = top.value * bottom.value, top.low * (2 * top.value - top.low)

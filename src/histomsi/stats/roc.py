@@ -1,6 +1,7 @@
 """ROC and precision-recall curves, the areas under them, and DeLong's variance."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit, logit, ndtr, stdtrit
 
-from histomsi.stats.intervals import TAIL, UNDEFINED, Estimate, Z, clopper_pearson
+from histomsi.stats.intervals import TAIL, UNDEFINED, Estimate, Z, clopper_pearson, mean_share
 
 # Chosen by simulation: plain DeLong intervals cover far less than 95% with few positives and a high AUROC.
 UNSEEN_PATIENT = 0.125
@@ -88,10 +89,21 @@ def auroc_interval(labels: ArrayLike, scores: ArrayLike) -> Estimate:
     return Estimate(value, bound(0.0, -Z), bound(1.0, Z))
 
 
+def mean_auroc(aurocs: Sequence[Estimate], *, independent: bool = True) -> Estimate:
+    """The mean over folds or runs. It is less skewed than they are, so the interval's short side is lengthened."""
+    mean = mean_share(aurocs, independent=independent)
+    if not independent or math.isnan(mean.low):
+        return mean
+    margin = (mean.high - mean.low) / 2
+    return Estimate(
+        mean.value, *np.clip([min(mean.low, mean.value - margin), max(mean.high, mean.value + margin)], 0, 1).tolist()
+    )
+
+
 def compare_aurocs(labels: ArrayLike, scores: ArrayLike, others: ArrayLike) -> Comparison:
     """The AUROC of `scores` less that of `others` on the patients who have both, and DeLong's two-sided p.
 
-    The interval joins the two AUROCs' own intervals through their correlation (Zou and Donner 2008), which
+    The interval joins the two AUROCs' own intervals through their correlation (the MOVER method), which
     holds its coverage near an AUROC of 1, where the difference is skewed.
     """
     pair = np.array([scores, others], dtype=float)
