@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 
@@ -11,12 +10,10 @@ from histomsi.analysis.score_columns import ScoreColumn, find_score_columns, mod
 from histomsi.analysis.target_evaluation import is_msi
 from histomsi.cohort.clinical import ClinicalTable, find_patient_column
 from histomsi.cohort.labels import LabelCoding, Labels
-from histomsi.cohort.tables import columns_named, read_table
+from histomsi.cohort.tables import TableSource, columns_named, read_table
 from histomsi.cohort.text import counted, header_key, is_missing, listing
 from histomsi.cohort.vocabulary import marker_label, may_hold_target
 from histomsi.errors import InputError
-
-TableSource: TypeAlias = str | Path | pd.DataFrame
 
 _ONES_AND_ZEROS = LabelCoding(positive=("1",), negative=("0",))
 _PLAIN_LABEL = re.compile(r"(true|actual|y)?(label|class)s?|y(true)?|(ground)?truth|gt|true|target|actual|outcome")

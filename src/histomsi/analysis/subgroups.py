@@ -90,7 +90,7 @@ def banded(column: pd.Series) -> pd.Series:
     are_measurements = are_numbers and not any(re.match(r"0\d", value) for value in values)
     if are_numbers and known_name(str(column.name)) == "age":
         groups = pd.cut(parse_numbers(texts), [0, *AGE_BANDS.values()], right=False, labels=list(AGE_BANDS))
-    elif are_measurements and len(values) > _MOST_NUMBERED_GROUPS and not _names_a_place(str(column.name)):
+    elif are_measurements and len(values) > _MOST_NUMBERED_GROUPS and not names_a_place(str(column.name)):
         numbers = parse_numbers(texts)
         ends = np.unique(numbers.quantile([0.25, 0.5, 0.75, 1], interpolation="lower"))
         starts = [numbers.min(), *(numbers[numbers > end].min() for end in ends[:-1])]
@@ -127,7 +127,7 @@ def young_patients(variables: pd.DataFrame) -> list[str]:
     return variables.index[banded(variables["age"]) == next(iter(AGE_BANDS))].tolist()
 
 
-def _names_a_place(header: str) -> bool:
+def names_a_place(header: str) -> bool:
     return bool(re.search(r"site|cent(er|re)|hospital|scanner|batch|glass|tma|fold|cohort", header_key(header)))
 
 

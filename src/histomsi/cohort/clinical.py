@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Self
 
 import pandas as pd
@@ -11,7 +10,7 @@ from histomsi.cohort.headers import patient_headers, slide_headers
 from histomsi.cohort.ids import tcga_patient
 from histomsi.cohort.labels import LabelCoding, Labels, interpret, summarise
 from histomsi.cohort.matching import Matching, SlideIndex, match_ids
-from histomsi.cohort.tables import columns_named, find_column, read_table, table_name
+from histomsi.cohort.tables import TableSource, columns_named, find_column, read_table, table_name
 from histomsi.cohort.text import counted, header_key, is_missing, listing, value_key
 from histomsi.cohort.vocabulary import holds_target, may_hold_target
 from histomsi.errors import InputError
@@ -43,9 +42,16 @@ class ClinicalTable:
             )
 
     @classmethod
-    def read(cls, source: str | Path | pd.DataFrame, patient_column: str | None = None) -> Self:
+    def read(cls, source: TableSource, patient_column: str | None = None) -> Self:
         rows = read_table(source)
         return cls(rows, find_column(rows, patient_column) if patient_column else find_patient_column(rows))
+
+    @classmethod
+    def read_preferring(cls, source: TableSource, patient_column: str | None) -> Self:
+        """For a second table, which may head its patients differently."""
+        rows = read_table(source)
+        named = columns_named(rows, patient_column) if patient_column else []
+        return cls(rows, named[0] if named else find_patient_column(rows))
 
     def has(self, name: str) -> bool:
         """Whether any column answers to `name`. If several do, using it explains how to choose."""

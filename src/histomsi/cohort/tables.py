@@ -3,6 +3,7 @@
 import re
 from difflib import get_close_matches
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -19,8 +20,10 @@ __all__ = ["columns_named", "find_column", "parse_numbers", "read_table", "table
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?([eE][+-]?\d+)?")
 
+TableSource: TypeAlias = str | Path | pd.DataFrame
 
-def read_table(source: str | Path | pd.DataFrame) -> pd.DataFrame:
+
+def read_table(source: TableSource) -> pd.DataFrame:
     """Every cell as stripped text, indexed by line number. `book.xlsx#Name` picks a sheet."""
     if isinstance(source, pd.DataFrame):
         return _from_frame(source)

@@ -3,12 +3,15 @@
 import base64
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from histomsi import __version__
 from histomsi.files import write_text
+
+if TYPE_CHECKING:
+    from histomsi.analysis.evaluation import Evaluation
 
 
 def data_uri(content: bytes, media_type: str) -> str:
@@ -33,3 +36,14 @@ def write_page(path: Path, template: str, **context: Any) -> None:
     )
     environment.filters.update(data_uri=data_uri, number=_number, counted=_counted)
     write_text(path, environment.get_template(template).render(version=__version__, **context))
+
+
+def evaluation_context(evaluation: "Evaluation | None", out: Path) -> dict[str, Any] | None:
+    """Write an evaluation's files, or clear away an earlier run's if there is none."""
+    if evaluation is None:
+        for stale in (out / "metrics.json", out / "evaluation.json"):
+            stale.unlink(missing_ok=True)
+        return None
+    from histomsi.reports.evaluation import write_evaluation  # plotting is slow to import
+
+    return write_evaluation(evaluation, out)

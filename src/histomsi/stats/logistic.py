@@ -11,12 +11,16 @@ RIDGE = 1e-8
 
 
 def fit_logistic(
-    x: ArrayLike, y: ArrayLike, penalty: float | np.ndarray = 0.0, weights: ArrayLike | None = None
+    x: ArrayLike,
+    y: ArrayLike,
+    penalty: float | np.ndarray = 0.0,
+    weights: ArrayLike | None = None,
+    offset: float | np.ndarray = 0.0,
 ) -> np.ndarray:
     """The d coefficients, then the intercept, that minimise `sum(weights * log loss) + sum(penalty * coef**2) / 2`.
 
     `x` is (n, d), and `y` may hold shares between 0 and 1. `penalty` is scikit-learn's 1 / C, for all
-    columns or for each; the intercept has none.
+    columns or for each; the intercept has none. `offset` is added to each logit.
     """
     outcome = np.asarray(y, dtype=float)
     design = np.column_stack([np.asarray(x, dtype=float), np.ones(len(outcome))])
@@ -26,7 +30,7 @@ def fit_logistic(
     ridge_matrix = np.diag(ridge)
 
     def objective(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = design @ coefficients
+        logits = design @ coefficients + offset
         return weight @ (np.logaddexp(0, logits) - outcome * logits) + ridge @ coefficients**2 / 2, logits
 
     coefficients = np.zeros(design.shape[1])

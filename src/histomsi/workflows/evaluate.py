@@ -6,16 +6,18 @@ from pathlib import Path
 import pandas as pd
 
 from histomsi.analysis.evaluation import Evaluation, PerTarget, evaluate_predictions
-from histomsi.analysis.score_tables import ScoreTable, TableSource, joined_labels
+from histomsi.analysis.score_tables import ScoreTable, joined_labels
 from histomsi.analysis.subgroups import always_tested
 from histomsi.cohort.clinical import ClinicalTable, find_patient_column
 from histomsi.cohort.known import known_name
 from histomsi.cohort.matching import match_ids
 from histomsi.cohort.numbers import is_number
-from histomsi.cohort.tables import columns_named, find_column, read_table
+from histomsi.cohort.tables import TableSource, columns_named, find_column, read_table
 from histomsi.cohort.text import counted, listing
 from histomsi.cohort.variables import known_variables
 from histomsi.errors import InputError
+from histomsi.settings import several
+from histomsi.workflows.output import claim_folder
 from histomsi.workflows.record import RunRecord
 
 
@@ -45,8 +47,8 @@ def evaluate(
     with record.stage("read"):
         scores = ScoreTable(predictions, patient_column, score_column, positive, negative)
         table = _read_clinical(clinical, patient_column, scores)
-        rows = _join(scores, table, record)
-        wanted = _several(target) or scores.default_targets(table)
+        rows = join_table(scores, table, record)
+        wanted = several(target) or scores.default_targets(table)
         frame = scores.predictions(wanted)
         record.note(*scores.notes)
         targets = []
@@ -68,7 +70,7 @@ def evaluate(
         if against is not None:
             rival = ScoreTable(against, patient_column, None, positive, negative, preferred_column=score_column)
             other = _other_predictions(rival, scores, targets, record)
-        subgroups, exempt = _subgroups(_several(by), scores, table, rows)
+        subgroups, exempt = _subgroups(several(by), scores, table, rows)
     reading_notes = list(record.notes)
 
     with record.stage("evaluate"):
@@ -86,12 +88,8 @@ def evaluate(
     record.counts["in_training"] = evaluation.in_training
     record.counts["targets"] = {name: result.counts for name, result in evaluation.targets.items()}
     if out is not None:
-        _write(evaluation, Path(out).expanduser(), record, scores.table.name, reading_notes)
+        _write(evaluation, claim_folder(out, "evaluate"), record, scores.table.name, reading_notes)
     return evaluation
-
-
-def _several(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 def _read_clinical(source: TableSource | None, patient_column: str | None, scores: ScoreTable) -> ClinicalTable | None:
@@ -106,7 +104,8 @@ def _read_clinical(source: TableSource | None, patient_column: str | None, score
     return ClinicalTable(rows, find_patient_column(rows))
 
 
-def _join(scores: ScoreTable, table: ClinicalTable | None, record: RunRecord) -> dict[str, str]:
+def join_table(scores: ScoreTable, table: ClinicalTable | None, record: RunRecord) -> dict[str, str]:
+    """The table's name for each scored patient that it has."""
     if table is None:
         return {}
     matching = table.match(scores.table.patients)

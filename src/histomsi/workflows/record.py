@@ -22,6 +22,7 @@ LIBRARIES = ("numpy", "openslide-bin", "openvino", "pandas", "scikit-learn", "ti
 
 @dataclass(frozen=True)
 class Skipped:
+    name: str
     input: str
     cause: str
     remedy: str
@@ -37,6 +38,7 @@ class RunRecord:
         self.counts: dict[str, Any] = {}
         self.networks: dict[str, str] = {}
         self.notes: list[str] = []
+        self.unmatched: dict[str, list[str]] = {}
         self.skipped: list[Skipped] = []
 
     @contextmanager
@@ -51,8 +53,12 @@ class RunRecord:
                 self.notes.append(sentence)
                 log.warning("%s", sentence)
 
-    def skip(self, source: object, error: RegionError) -> None:
-        self.skipped.append(Skipped(str(source), error.cause, error.remedy))
+    def skip(self, name: str, path: Path | None, error: RegionError) -> None:
+        self.skipped.append(Skipped(name, str(path or name), error.cause, error.remedy))
+
+    def messages(self) -> dict[str, Any]:
+        """What a report tells of the run."""
+        return {"notes": self.notes, "skipped": self.skipped}
 
     def write(self, out: Path) -> None:
         versions = {"histomsi": __version__, "python": platform.python_version()}
@@ -67,6 +73,7 @@ class RunRecord:
             "seconds": self.seconds,
             "counts": self.counts,
             "notes": self.notes,
+            "unmatched": self.unmatched,
             "skipped": [asdict(entry) for entry in self.skipped],
         }
         write_json(out / "run.json", record)

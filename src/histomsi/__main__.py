@@ -1,0 +1,3 @@
+from histomsi.cli import main
+
+main()

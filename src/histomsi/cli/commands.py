@@ -1,0 +1,177 @@
+"""The commands. Each hands its arguments to the Python function of the same name."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import histomsi
+from histomsi.cli.messages import finish, say, show_findings, show_metrics, show_scores
+from histomsi.cli.options import (
+    Biases,
+    Clinical,
+    Fields,
+    Inputs,
+    MaybeClinical,
+    ModelFile,
+    Out,
+    Seed,
+    Targets,
+    assignments,
+    given,
+    label_options,
+    option,
+    patient_options,
+    per_target,
+    slide_options,
+    with_options,
+)
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+Predictions = Annotated[str, typer.Argument(metavar="PREDICTIONS", help="A table of scores, or a run's folder.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"histomsi {histomsi.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Predict MSI and other molecular labels of colorectal cancer from H&E. For research, not diagnosis."""
+
+
+@app.command()
+def demo(out: Out = Path("histomsi-demo")) -> None:
+    """Make a small synthetic cohort, train on it and score new synthetic patients."""
+    result = histomsi.demo(out)
+    say("Synthetic data: these figures say nothing about real tissue.")
+    show_metrics(result.training.evaluation)
+    show_scores(result.prediction.predictions)
+    finish(result.prediction.record, f"Reports: {result.prediction.report} and {result.training.report}")
+
+
+@app.command()
+@with_options(slide_options, label_options, patient_options)
+def predict(
+    inputs: Inputs,
+    out: Out,
+    model: ModelFile = None,
+    clinical: MaybeClinical = None,
+    all_tiles: Annotated[bool, option("Score every kept tile, as is the default.", None, None, "--all-tiles")] = False,
+    **shared: Any,
+) -> None:
+    """Score each patient, and write a report."""
+    result = histomsi.predict(**given(locals()))
+    if result.record.counts["regions_read"]:
+        show_scores(result.predictions)
+    show_metrics(result.evaluation)
+    finish(result.record, f"Report: {result.report}")
+
+
+@app.command()
+@with_options(slide_options, label_options, patient_options)
+def train(
+    inputs: Inputs,
+    out: Out,
+    clinical: Clinical,
+    target: Targets,
+    recipe: Annotated[str, option("A recipe's name, or a TOML file. Default: linear.", "NAME|FILE")] = "linear",
+    settings: Annotated[list[str] | None, option("Change the recipe.", "KEY=VALUE", None, "--set")] = None,
+    use: Annotated[list[str] | None, option("Clinical column to use as an input.", "COLUMN")] = None,
+    bias: Biases = None,
+    folds: Annotated[int, option("Default: 5. With 0, only the final model is trained.", "N")] = 5,
+    repeats: Annotated[int, option("Repeat the cross-validation. Default: 1.", "N")] = 1,
+    group: Annotated[str | None, option("Keep each value of this column in one fold.", "COLUMN")] = None,
+    split: Annotated[str | None, option("Column that says train or test, or names folds.", "COLUMN")] = None,
+    seed: Seed = 0,
+    **shared: Any,
+) -> None:
+    """Cross-validate by patient, and save a calibrated model."""
+    result = histomsi.train(**given(locals()) | {"settings": assignments("set", settings)})
+    show_findings(result.findings)
+    show_metrics(result.evaluation)
+    finish(result.record, f"Model: {out / 'model.safetensors'}. Report: {result.report}")
+
+
+@app.command()
+@with_options(label_options)
+def evaluate(
+    predictions: Predictions,
+    out: Out,
+    clinical: MaybeClinical = None,
+    target: Annotated[list[str] | None, option("Column of labels.", "COLUMN")] = None,
+    threshold: Annotated[list[str] | None, option("Call positive from this score.", "[TARGET=]X")] = None,
+    prevalence: Annotated[list[str] | None, option("For PPV, NPV and accuracy.", "[TARGET=]P")] = None,
+    by: Annotated[list[str] | None, option("Column of subgroups.", "COLUMN")] = None,
+    against: Annotated[str | None, option("Another model's scores, to compare with.", "PREDICTIONS")] = None,
+    score_column: Annotated[str | None, option("Column of scores.", "COLUMN", "Tables")] = None,
+    **shared: Any,
+) -> None:
+    """Measure any model's scores against labels."""
+    arguments = given(locals())
+    numbers = {name: per_target(name, arguments.get(name)) for name in ("threshold", "prevalence")}
+    show_metrics(histomsi.evaluate(**arguments | numbers))
+    say(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+@with_options(label_options)
+def calibrate(
+    predictions: Predictions,
+    out: Out,
+    clinical: Clinical,
+    model: ModelFile = None,
+    sensitivity: Annotated[float, option("What the threshold aims at. Default: 0.95.", "X")] = 0.95,
+    **shared: Any,
+) -> None:
+    """Set a model's calibration and threshold on your own labelled cases."""
+    result = histomsi.calibrate(**given(locals()))
+    show_metrics(result.evaluation)
+    for target, metrics in result.evaluation.metrics.items():
+        say(f"These cases show a sensitivity of at least {metrics['sensitivity'].low:.0%} for {target}.")
+    finish(result.record, f"Model: {out / 'model.safetensors'}. Report: {result.report}")
+
+
+@app.command()
+@with_options(slide_options, label_options, patient_options)
+def audit(
+    inputs: Inputs,
+    out: Out,
+    clinical: Clinical,
+    target: Targets,
+    bias: Biases = None,
+    model: Annotated[Path | None, option("Also check this model's scores and training patients.", "FILE")] = None,
+    encoder: Annotated[str | None, option("Encoder to audit. Default: dinov2-small-mid.", "NAME")] = None,
+    seed: Seed = 0,
+    **shared: Any,
+) -> None:
+    """Look for leaks, duplicates and hospital effects."""
+    result = histomsi.audit(**given(locals()))
+    show_findings(result.findings)
+    finish(result.record, f"Report: {result.report}")
+
+
+@app.command()
+@with_options(slide_options)
+def tile(inputs: Inputs, out: Out, field_um: Fields = None, **shared: Any) -> None:
+    """Cut slides into tiles."""
+    record = histomsi.tile(**given(locals())).record
+    finish(record, f"Wrote {record.counts['tiles']} tiles to {out / 'tiles'}")
+
+
+@app.command()
+@with_options(slide_options)
+def embed(
+    inputs: Inputs,
+    out: Out,
+    encoder: Annotated[str, option("resnet18, resnet34, dinov2-small or dinov2-small-mid.", "NAME")],
+    field_um: Fields = None,
+    **shared: Any,
+) -> None:
+    """Write each slide's tile features, in STAMP's layout."""
+    record = histomsi.embed(**given(locals())).record
+    finish(record, f"Wrote the features of {record.counts['tiles']} tiles to {out}")

@@ -1,0 +1,118 @@
+"""A linear discriminant on frozen tile features.
+
+Every patient weighs the same, and a patient's score is the mean over their tiles. So the number of
+tiles changes a score's noise but not its expected value, and there is no way to learn it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+
+from histomsi.methods.recipe import Recipe
+from histomsi.slides.bags import Bag
+
+# Tiles for the covariance. Means use every tile.
+MAX_TILES_PER_PATIENT = 64
+MAX_TILES = 30_000
+
+
+@dataclass(frozen=True)
+class LinearScorer:
+    weights: np.ndarray  # features × members; each member was fitted without one inner fold
+    offsets: np.ndarray
+    jackknife: np.ndarray  # turns the members' variance into that of a model trained on other patients
+    tile_variance: np.ndarray  # within a training patient; it steadies the estimate from a small bag
+
+    def score_tiles(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.weights.mean(axis=1) + self.offsets.mean()
+
+    def score_bag(self, features: np.ndarray) -> tuple[float, float]:
+        members = features.mean(axis=0) @ self.weights + self.offsets
+        count, prior_tiles = len(features), 4
+        spread = count * self.score_tiles(features).var() + prior_tiles * self.tile_variance
+        return float(members.mean()), float(self.jackknife * members.var() + spread / (count - 1 + prior_tiles) / count)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return vars(self)
+
+
+class LinearMethod:
+    def __init__(self, recipe: Recipe, bags: Sequence[Bag]) -> None:
+        self._shrinkages = recipe.shrinkage
+        most = int(np.clip(MAX_TILES // len(bags), 2, MAX_TILES_PER_PATIENT))
+        means, steadied, sample_means = [], [], []
+        # Scaled so that each patient's rows add the same weight to a covariance.
+        self._deviations: list[np.ndarray] = []
+        self._shifts: list[np.ndarray] = []
+        for bag in bags:
+            features, shifts = bag.features(), bag.augmentation_shifts()
+            sample, shift_sample = _spaced(features, most), _spaced(shifts, most)
+            means.append(features.mean(axis=0))
+            steadied.append(means[-1] + shifts.sum(axis=0) / max(len(shifts), 1) * recipe.views / (recipe.views + 1))
+            sample_means.append(sample.mean(axis=0))
+            self._deviations.append((sample - sample_means[-1]) / len(sample) ** 0.5)
+            self._shifts.append(shift_sample / max(len(shift_sample), 1) ** 0.5)
+        self._means, self._steadied, self._sample_means = map(np.stack, (means, steadied, sample_means))
+
+    def fit(
+        self, patients: np.ndarray, labels: np.ndarray, splits: Sequence[np.ndarray]
+    ) -> tuple[LinearScorer, np.ndarray]:
+        centre = self._sample_means[patients].mean(axis=0)
+        total = self._scatter(patients, centre)
+        members = []
+        held_out = np.zeros((len(patients), len(self._shrinkages)))
+        for folds in splits:
+            for fold in np.unique(folds):
+                left_out = folds == fold
+                scatter = total - self._scatter(patients[left_out], centre)
+                weights, offsets = self._discriminants(patients[~left_out], labels[~left_out], scatter, centre)
+                held_out[left_out] += (self._means[patients[left_out]] @ weights + offsets) / len(splits)
+                members.append((weights, offsets))
+        # The classes' separation is a steadier guide than the AUROC when positives are few.
+        gaps = held_out[labels == 1].mean(axis=0) - held_out[labels == 0].mean(axis=0)
+        best = int(np.argmax(gaps / (held_out.std(axis=0) + 1e-12)))
+        weights, offsets = (np.stack([member[part][..., best] for member in members], axis=-1) for part in (0, 1))
+        scorer = LinearScorer(
+            weights,
+            offsets,
+            jackknife=np.array(len(members) / len(splits) - 1),
+            tile_variance=self._tile_variance(patients, weights.mean(axis=1), held_out[:, best]),
+        )
+        return scorer, held_out[:, best]
+
+    def _scatter(self, patients: np.ndarray, centre: np.ndarray) -> np.ndarray:
+        """What augmentation moves counts as noise too, so the head learns to look past stain, focus and JPEG."""
+        parts = [part[patient] for part in (self._deviations, self._shifts) for patient in patients]
+        rows = np.concatenate([*parts, self._sample_means[patients] - centre])
+        return rows.T @ rows
+
+    def _discriminants(
+        self, patients: np.ndarray, labels: np.ndarray, scatter: np.ndarray, centre: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Weights and offsets, with a column for each shrinkage."""
+        drift = self._sample_means[patients].mean(axis=0) - centre
+        covariance = scatter / len(patients) - np.outer(drift, drift)
+        variances = covariance.diagonal().clip(min=0)
+        varies = variances > 1e-6 * np.median(variances) + 1e-20
+        scale = np.where(varies, (variances + 1e-20) ** -0.5, 0).astype(np.float32)
+        correlation = covariance * scale * scale[:, None]
+        means = self._steadied[patients]
+        gap = (means[labels == 1].mean(axis=0) - means[labels == 0].mean(axis=0)) * scale
+        columns = []
+        for shrinkage in self._shrinkages:
+            shrunk = correlation + np.float32(shrinkage) * np.eye(len(scale), dtype=np.float32)
+            factor = scipy.linalg.cho_factor(shrunk.T, overwrite_a=True, check_finite=False)
+            columns.append(scipy.linalg.cho_solve(factor, gap, check_finite=False) * scale)
+        weights = np.column_stack(columns)
+        return weights, -self._means[patients].mean(axis=0) @ weights
+
+    def _tile_variance(self, patients: np.ndarray, weights: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+        several = [self._deviations[patient] for patient in patients if len(self._deviations[patient]) > 1]
+        variances = [np.square(rows @ weights).sum() * len(rows) / (len(rows) - 1) for rows in several]
+        return np.array(np.mean(variances) if variances else evidence.var())
+
+
+def _spaced(rows: np.ndarray, most: int) -> np.ndarray:
+    return rows[np.linspace(0, len(rows), min(most, len(rows)), endpoint=False).astype(int)]

@@ -1,0 +1,29 @@
+"""Scored tiles for QuPath."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from histomsi.files import write_json
+from histomsi.slides.bags import RegionTiles
+from histomsi.slides.tissue import TISSUE_CLASSES
+
+
+def write_tile_geojson(path: Path, tiles: RegionTiles, scores: Mapping[str, np.ndarray]) -> None:
+    """`scores` has each target's value for the kept tiles. QuPath counts pixels from the scanned area's corner."""
+    layout, geometry = tiles.layout, tiles.layout.geometry
+    assert geometry
+    square = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)]) * layout.field_um
+    rings = np.rint((layout.corners[tiles.kept, None] - geometry.origin_um + square) / geometry.mpp).astype(int)
+    features = []
+    for row, (index, ring) in enumerate(zip(tiles.kept, rings.tolist(), strict=True)):
+        measurements = {f"{target}_score": round(float(values[row]), 5) for target, values in scores.items()}
+        properties: dict[str, Any] = {"objectType": "tile", "measurements": measurements}
+        if tiles.tissue is not None:
+            properties["classification"] = {"name": TISSUE_CLASSES[tiles.tissue[index].argmax()]}
+        features.append(
+            {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
+        )
+    write_json(path, {"type": "FeatureCollection", "features": features}, indent=None)

@@ -1,0 +1,66 @@
+"""Networks on the CPU, through OpenVINO. PyTorch is imported only to compile one for the first time."""
+
+import io
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from histomsi.arrays import Arrays, digest, load_or_make
+from histomsi.runtime.network import Network, Precision
+from histomsi.runtime.openvino_import import ov
+from histomsi.runtime.quantise import quantise
+
+
+class CpuBackend:
+    def __init__(self, network: Network, cache: Path, workers: int) -> None:
+        self._network = network
+        self._core = ov.Core()
+        self._capabilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        processor = self._core.get_property("CPU", "FULL_DEVICE_NAME")
+        self.hardware = digest(processor, self._capabilities, os.environ.get("ONEDNN_MAX_CPU_ISA"), ov.get_version())
+        self._folder = cache / self.hardware
+        # One single-threaded stream for each worker scales best, and gives the same numbers for any count.
+        self._threading = {"NUM_STREAMS": workers, "INFERENCE_NUM_THREADS": workers, "ENABLE_CPU_PINNING": False}
+
+    def lower_precisions(self) -> list[Precision]:
+        offered: dict[Precision, bool] = {
+            "int8": "INT8" in self._capabilities and self._network.activations is not None,
+            "bf16": "BF16" in self._capabilities,
+        }
+        return [precision for precision, possible in offered.items() if possible]
+
+    def load(self, precision: Precision) -> Callable[[np.ndarray], np.ndarray]:
+        blob = load_or_make(self._folder / f"{precision}.compiled", lambda: self._compile(precision))["blob"]
+        compiled = self._core.import_model(io.BytesIO(blob), "CPU", self._settings(precision))
+        local = threading.local()
+
+        def run(tiles: np.ndarray) -> np.ndarray:
+            if not hasattr(local, "request"):
+                local.request = compiled.create_infer_request()
+            # A tile at a time stays in the processor's cache, and its result can't depend on its neighbours.
+            return np.concatenate([local.request.infer(tile[None])[0] for tile in tiles])
+
+        return run
+
+    @cached_property
+    def graph(self) -> Any:
+        import torch
+
+        example = torch.from_numpy(self._network.probe_tiles()[:1])
+        with warnings.catch_warnings(action="ignore"):  # tracing warns of shapes that are fixed here anyway
+            return ov.convert_model(self._network.build(), example_input=example, input=list(example.shape))
+
+    def _settings(self, precision: Precision) -> dict[str, Any]:
+        return self._threading | {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32"}
+
+    def _compile(self, precision: Precision) -> Arrays:
+        activations = self._network.activations
+        graph = quantise(self.graph, activations) if precision == "int8" and activations else self.graph
+        blob = self._core.compile_model(graph, "CPU", self._settings(precision)).export_model()
+        return Arrays({"blob": np.frombuffer(blob.getbuffer(), np.uint8)})

@@ -1,0 +1,146 @@
+"""Choosing the fastest precision that agrees with fp32, and running a network at it.
+
+The choice is made once for each network and machine, on fixed probe tiles. So it never depends on
+the slides of a run.
+"""
+
+import logging
+import os
+import platform
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+from histomsi.arrays import Arrays, load_or_make
+from histomsi.errors import InputError
+from histomsi.runtime.network import Backend, Network, Precision
+
+log = logging.getLogger("histomsi")
+
+MIN_MEAN_COSINE = 0.99
+MAX_SCORE_SHIFT = 0.02
+TIMED_TILES = 8
+
+# Given the features of the same tiles at a lower precision and in fp32: how far could a patient's score move?
+ScoreShift = Callable[[np.ndarray, np.ndarray], float]
+
+
+@dataclass(frozen=True)
+class Compute:
+    precision: str = "auto"
+    device: str = "auto"
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in {"auto", "fp32", "int8", "bf16", "fp16"}:
+            raise InputError(f"--precision is auto, fp32, int8, bf16 or fp16, not {self.precision!r}.")
+        if self.workers is not None and self.workers < 1:
+            raise InputError("--workers must be 1 or more.")
+
+    @property
+    def threads(self) -> int:
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.workers or allowed or 1
+
+
+@dataclass
+class Runner:
+    network: Network
+    backend: Backend
+    precision: Precision
+    dropped: dict[str, str]  # precision: why it isn't used
+    _run: Callable[[np.ndarray], np.ndarray] | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def key(self) -> str:
+        return f"{self.network.key}-{self.precision}"
+
+    def __call__(self, tiles: np.ndarray) -> np.ndarray:
+        with self._lock:  # loaded late: a run that finds everything in the store never needs it
+            self._run = self._run or self.backend.load(self.precision)
+        return self._run(tiles)
+
+    def __str__(self) -> str:
+        return "; ".join([self.precision, *(f"{precision} {reason}" for precision, reason in self.dropped.items())])
+
+
+def open_runner(network: Network, compute: Compute, score_shift: ScoreShift | None = None) -> Runner:
+    cache = cache_folder() / f"{network.name}-{network.key}"
+    backend = _backend(network, compute, cache)
+    return choose_precision(network, backend, cache / backend.hardware, compute.precision, score_shift)
+
+
+def choose_precision(
+    network: Network, backend: Backend, cache: Path, wanted: str, score_shift: ScoreShift | None = None
+) -> Runner:
+    def trial(precision: Precision) -> Arrays:
+        return load_or_make(cache / f"{precision}.trial", lambda: _try_out(network, backend, precision))
+
+    offered = [precision for precision in backend.lower_precisions() if wanted in {"auto", precision}]
+    dropped = {} if offered or wanted in {"auto", "fp32"} else {wanted: "isn't available for it on this device"}
+    reference = trial("fp32")
+    trials = {precision: trial(precision) for precision in offered}
+    for precision, candidate in sorted(trials.items(), key=lambda item: item[1].header["seconds"]):
+        reason = disagreement(candidate["outputs"], reference["outputs"], score_shift)
+        if reason is None and candidate.header["seconds"] < reference.header["seconds"]:
+            return Runner(network, backend, precision, dropped)
+        dropped[precision] = reason or "is slower than fp32"
+    return Runner(network, backend, "fp32", dropped)
+
+
+def disagreement(features: np.ndarray, reference: np.ndarray, score_shift: ScoreShift | None) -> str | None:
+    """How features differ too much from their fp32 reference, or None if they agree."""
+    if not np.isfinite(features).all():
+        return "gives no finite result"
+    lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(reference, axis=1)
+    cosine = float(np.mean((features * reference).sum(axis=1) / np.maximum(lengths, 1e-12)))
+    if cosine < MIN_MEAN_COSINE:
+        return f"has a cosine of only {cosine:.3f} to fp32"
+    if score_shift and (shift := score_shift(features, reference)) > MAX_SCORE_SHIFT:
+        return f"could move a score by {shift:.3f}"
+    return None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("HISTOMSI_CACHE") or platformdirs.user_cache_dir("histomsi"))
+
+
+def _try_out(network: Network, backend: Backend, precision: Precision) -> Arrays:
+    log.info("Preparing %s in %s for this machine (first run only)", network.name, precision)
+    tiles, seconds = network.probe_tiles(), []
+    try:
+        run = backend.load(precision)
+        outputs = run(tiles)
+    except RuntimeError:  # a device may list a precision that it can't compile
+        if precision == "fp32":
+            raise
+        return Arrays({"outputs": np.full((1, 1), np.nan)}, {"seconds": 0})
+    for _ in range(3):
+        start = time.perf_counter()
+        run(tiles[:TIMED_TILES])
+        seconds.append(time.perf_counter() - start)
+    return Arrays({"outputs": outputs}, {"seconds": min(seconds)})
+
+
+def _backend(network: Network, compute: Compute, cache: Path) -> Backend:
+    device = compute.device
+    # Asking PyTorch takes seconds, so it is asked only where a GPU is likely.
+    gpu_likely = shutil.which("nvidia-smi") or (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    if device == "auto" and gpu_likely:
+        from histomsi.runtime.gpu import best_device
+
+        device = best_device()
+    if device in {"auto", "cpu"}:
+        from histomsi.runtime.cpu import CpuBackend
+
+        return CpuBackend(network, cache, compute.threads)
+    from histomsi.runtime.gpu import GpuBackend
+
+    return GpuBackend(network, device)

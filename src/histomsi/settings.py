@@ -1,0 +1,26 @@
+"""Checking a user's settings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from histomsi.errors import InputError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+def several(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def validated(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """None stands for a setting that wasn't given."""
+    try:
+        return kind.model_validate({name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = fault["loc"][0]
+        if fault["type"] == "extra_forbidden":
+            raise InputError(f"There is no setting {name!r}. There are {', '.join(kind.model_fields)}.") from error
+        raise InputError(f"{name} can't be {fault['input']!r}. {fault['msg']}.") from error

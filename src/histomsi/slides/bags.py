@@ -1,0 +1,84 @@
+"""A region's tiles as the later steps see them, and a patient's bag of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from histomsi.errors import RegionError
+from histomsi.slides.layout import Layout
+from histomsi.slides.quality import Quality
+from histomsi.slides.regions import Region
+from histomsi.slides.sources import TileSource
+from histomsi.slides.stain import restain
+
+
+def _no_features() -> np.ndarray:
+    return np.empty((0, 0), np.float16)
+
+
+@dataclass
+class RegionTiles:
+    """What is known of a region. The steps fill it in, and stop at the first `error`."""
+
+    region: Region
+    error: RegionError | None = None
+    key: str = ""  # of its pixels
+    layout: Layout = field(default_factory=lambda: Layout.unplaced(0, 0))
+    quality: Quality | None = None
+    tissue: np.ndarray | None = None  # class probabilities of every tile of the layout
+    kept: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # indices into the layout, in visiting order
+    damaged: set[int] = field(default_factory=set)
+    stain_map: np.ndarray | None = None
+    fingerprints: np.ndarray = field(default_factory=lambda: np.empty((0, 2), "<u8"))
+    encoder: str | None = None
+    features: Callable[[], np.ndarray] = _no_features  # a row for each kept tile, read from disk when asked for
+    views: list[Callable[[], np.ndarray]] = field(default_factory=list)  # the first few rows again, augmented
+
+    @property
+    def has_pixels(self) -> bool:
+        return isinstance(self.region.source, TileSource)
+
+    def pixels(self, index: int, *, normalised: bool = False) -> np.ndarray:
+        assert isinstance(self.region.source, TileSource)
+        tile = self.region.source.tile(self.layout, index)
+        return restain(tile, self.stain_map) if normalised and self.stain_map is not None else tile
+
+    def close(self) -> None:
+        if isinstance(self.region.source, TileSource):
+            self.region.source.close()
+
+
+@dataclass(frozen=True)
+class Bag:
+    patient: str
+    regions: list[RegionTiles]  # including those that failed
+
+    @property
+    def usable(self) -> list[RegionTiles]:
+        return [tiles for tiles in self.regions if tiles.error is None]
+
+    @property
+    def n_tiles(self) -> int:
+        return sum(len(tiles.kept) for tiles in self.usable)
+
+    @property
+    def status(self) -> str:
+        causes = dict.fromkeys(tiles.error.cause for tiles in self.regions if tiles.error)
+        return "ok" if self.usable else "; ".join(causes)
+
+    def features(self) -> np.ndarray:
+        return np.concatenate([tiles.features() for tiles in self.usable], dtype=np.float32)
+
+    def augmentation_shifts(self) -> np.ndarray:
+        """How augmentation moved the features: a row for each augmented tile."""
+        plain = [tiles.features().astype(np.float32) for tiles in self.usable]
+        shifts = [
+            moved - rows[: len(moved)]
+            for tiles, rows in zip(self.usable, plain, strict=True)
+            for moved in (view() for view in tiles.views)
+        ]
+        return np.concatenate([plain[0][:0], *shifts])
+
+    def fingerprints(self, most_per_region: int | None = None) -> np.ndarray:
+        return np.concatenate([tiles.fingerprints[:most_per_region] for tiles in self.regions])

@@ -1,0 +1,214 @@
+"""From a region to its features: survey, tissue classes, stain, encoder. Each step's chunks go through the store."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from histomsi.arrays import Arrays, digest
+from histomsi.errors import RegionError
+from histomsi.slides.augment import augment
+from histomsi.slides.bags import RegionTiles
+from histomsi.slides.cut_tiles import TILE_AGAIN
+from histomsi.slides.feature_files import EMBED_AGAIN, FeatureSource, require_finite
+from histomsi.slides.fingerprints import tile_fingerprints
+from histomsi.slides.layout import TILE_PX, Layout
+from histomsi.slides.preprocessing import Preprocessing
+from histomsi.slides.pyramid import DamagedPixels
+from histomsi.slides.quality import Quality
+from histomsi.slides.slide import require_mostly_sound
+from histomsi.slides.sources import TileSource
+from histomsi.slides.stain import density_map, estimate_stains, restain
+from histomsi.slides.store import Store
+from histomsi.slides.tissue import FILTER_FIELD_UM, TISSUE_CLASSES, is_kept, require_tumour, tissue_by_area
+
+CHUNK_TILES = 32
+SAMPLE_TILES = 24
+MIN_TUMOUR_SAMPLE = 8
+
+
+class TileFunction(Protocol):
+    @property
+    def key(self) -> str: ...
+
+    def __call__(self, tiles: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Extractor:
+    preprocessing: Preprocessing
+    store: Store
+    # Opened on first use, since many runs need only one of them.
+    tissue_filter: Callable[[], TileFunction]
+    encoder: Callable[[], TileFunction]
+    # Runs a function on each chunk, in parallel, and gives the results in order.
+    each: Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
+    scoring: bool = False  # also refuse what can be cut and embedded but not scored
+    views: int = 0
+
+    def select(self, tiles: RegionTiles) -> None:
+        """Find the tiles to keep, and their stain."""
+        source = tiles.region.source
+        if isinstance(source, FeatureSource):
+            return self._take_features(tiles, source)
+        self._survey(tiles, source, self.preprocessing.field_um)
+        sample = tiles.kept[:SAMPLE_TILES]
+        measured = self._entry(tiles, "quality", sample, None, _measure_quality)
+        if "he_share" not in measured.header:
+            require_mostly_sound(1, 1)
+        tiles.quality = Quality(**measured.header)
+        tiles.quality.require_he()
+        if self.preprocessing.filters and tiles.layout.geometry:
+            tiles.tissue = source.known_tissue(tiles.layout)
+            if tiles.tissue is None:
+                tiles.tissue = self._classify(tiles, source)
+        tumour = tiles.kept[:0] if tiles.tissue is None else tiles.kept[is_kept(tiles.tissue[tiles.kept], ["TUM"])]
+        # Models learn from tumour, so its stain is matched, whatever else is on the slide or is kept.
+        sample = (tumour if len(tumour) >= MIN_TUMOUR_SAMPLE else tiles.kept)[:SAMPLE_TILES]
+        self._keep(tiles)
+        return self._fit_stain(tiles, source, sample)
+
+    def embed(self, tiles: RegionTiles) -> None:
+        if not tiles.has_pixels:
+            return
+        encoder = self.encoder()
+        chunks = _chunks(tiles.kept)
+        results = list(self.each(lambda chunk: _without_features(self.encode(tiles, chunk, encoder)), chunks))
+        tiles.kept = np.concatenate([result["tiles"] for result in results])
+        tiles.fingerprints = np.concatenate([result["fingerprints"] for result in results])
+        require_mostly_sound(len(tiles.damaged), len(tiles.damaged) + len(tiles.kept))
+
+        def load(view: int = 0) -> np.ndarray:
+            wanted = chunks[:1] if view else chunks
+            try:  # an entry that has gone missing is made again, which opens the slide
+                return np.concatenate([self.encode(tiles, chunk, encoder, view)["features"] for chunk in wanted])
+            finally:
+                tiles.close()
+
+        views = range(1, self.views + 1)
+        list(self.each(lambda view: self.encode(tiles, chunks[0], encoder, view), list(views)))
+        tiles.encoder, tiles.features, tiles.views = self.preprocessing.encoder, load, [partial(load, v) for v in views]
+
+    def encode(self, tiles: RegionTiles, chunk: np.ndarray, encoder: TileFunction, view: int = 0) -> Arrays:
+        def make(pixels: np.ndarray) -> Arrays:
+            fingerprints = tile_fingerprints(pixels)
+            for tile, fingerprint in zip(pixels, fingerprints, strict=True):
+                if tiles.stain_map is not None:
+                    tile[:] = restain(tile, tiles.stain_map)
+                if view:  # seeded by the tile itself, so that names and order change nothing
+                    tile[:] = augment(tile, np.random.default_rng([view, *fingerprint.tolist()]))
+            with np.errstate(over="ignore"):
+                features = encoder(pixels if len(pixels) else _GLASS)[: len(pixels)].astype(np.float16)
+            require_finite(features)
+            return Arrays({"features": features, "fingerprints": fingerprints})
+
+        stain = None if tiles.stain_map is None else tiles.stain_map.tolist()
+        return self._entry(tiles, "features", chunk, (encoder.key, stain, view), make)
+
+    def _survey(self, tiles: RegionTiles, source: TileSource, field_um: float) -> None:
+        tiles.key = tiles.key or source.identity()
+        stored = self.store.entry(tiles.key, "layout", float(field_um), lambda: source.survey(field_um).to_arrays())
+        tiles.layout = Layout.from_arrays(stored)
+        tiles.kept = source.available(tiles.layout)
+
+    def _classify(self, tiles: RegionTiles, source: TileSource) -> np.ndarray:
+        seen = RegionTiles(tiles.region, key=tiles.key)
+        self._survey(seen, source, FILTER_FIELD_UM)
+        classify = self.tissue_filter()
+
+        def make(pixels: np.ndarray) -> Arrays:
+            return Arrays({"tissue": classify(pixels if len(pixels) else _GLASS)[: len(pixels)]})
+
+        tissue = np.zeros((len(seen.layout), len(TISSUE_CLASSES)), np.float32)
+        tissue[:, TISSUE_CLASSES.index("BACK")] = 1
+        for result in self.each(
+            lambda chunk: self._entry(seen, "tissue", chunk, classify.key, make), _chunks(seen.kept)
+        ):
+            tissue[result["tiles"]] = result["tissue"]
+        require_mostly_sound(len(seen.damaged), len(seen.kept))
+        if tiles.layout.field_um != FILTER_FIELD_UM:
+            return tissue_by_area(tiles.layout, seen.layout, tissue)
+        tiles.kept = tiles.kept[~np.isin(tiles.kept, list(seen.damaged))]
+        return tissue
+
+    def _keep(self, tiles: RegionTiles) -> None:
+        keep = self.preprocessing.keep
+        if self.scoring and tiles.quality:
+            tiles.quality.require_scorable()
+        if tiles.tissue is None or not self.preprocessing.filters:
+            return
+        if self.scoring and "TUM" in keep:
+            require_tumour(tiles.layout, tiles.tissue, self.preprocessing.min_tiles)
+        tiles.kept = tiles.kept[is_kept(tiles.tissue[tiles.kept], keep)]
+        if not len(tiles.kept):
+            raise RegionError(f"no tiles of {', '.join(keep)}", "Choose other classes with --keep, or use --keep all")
+
+    def _fit_stain(self, tiles: RegionTiles, source: TileSource, sample: np.ndarray) -> None:
+        method, applied = self.preprocessing.stain, source.applied_stain(tiles.layout)
+        if method == applied:
+            return
+        if applied != "none":
+            raise RegionError(f"tiles cut with --stain {applied}, where {method} is needed", TILE_AGAIN)
+
+        def make(pixels: np.ndarray) -> Arrays:
+            stains = estimate_stains(pixels, method)
+            return Arrays({"map": density_map(stains)} if stains else {})
+
+        tiles.stain_map = self._entry(tiles, "stain", sample, method, make).arrays.get("map")
+
+    def _take_features(self, tiles: RegionTiles, source: FeatureSource) -> None:
+        wanted = self.preprocessing
+        found = source.read(wanted.field_um)
+        if found.encoder and (found.encoder, found.stain) != (wanted.encoder, wanted.stain):
+            raise RegionError(
+                f"features from {found.encoder} with --stain {found.stain}",
+                f"Embed with --encoder {wanted.encoder} --stain {wanted.stain}, or give the slide itself",
+            )
+        if wanted.filters and found.layout.geometry and found.tissue is None:
+            raise RegionError("features without tissue classes", f"{EMBED_AGAIN}. To use every tile, give --keep all")
+        tiles.layout, tiles.tissue, tiles.quality, tiles.kept = found.layout, found.tissue, found.quality, found.tiles
+        self._keep(tiles)
+        rows = np.isin(found.tiles, tiles.kept)
+        tiles.encoder, tiles.fingerprints = found.encoder, found.fingerprints[rows]
+        tiles.features = lambda: source.read(wanted.field_um).values[rows]
+
+    def _entry(
+        self, tiles: RegionTiles, step: str, chunk: np.ndarray, settings: object, make: Callable[[np.ndarray], Arrays]
+    ) -> Arrays:
+        """A step's result for the sound tiles of a chunk, whose indices it has under "tiles"."""
+
+        def read_and_make() -> Arrays:
+            pixels, sound = np.empty((len(chunk), TILE_PX, TILE_PX, 3), np.uint8), []
+            for index in chunk.tolist():
+                try:
+                    pixels[len(sound)] = tiles.pixels(index)
+                except DamagedPixels:
+                    continue
+                sound.append(index)
+            made = make(pixels[: len(sound)])
+            return Arrays({**made.arrays, "tiles": np.array(sound, int)}, made.header)
+
+        # The corners are in the key, so that a changed survey can't pair old results with other tiles.
+        place = digest(tiles.layout.field_um, chunk.tolist(), tiles.layout.corners[chunk].tolist())
+        result = self.store.entry(tiles.key, step, (place, settings), read_and_make)
+        if step in {"tissue", "features"}:
+            tiles.damaged.update(np.setdiff1d(chunk, result["tiles"]).tolist())
+        return result
+
+
+# Stands in for a chunk with no sound tile, so that its empty result still has the right width.
+_GLASS = np.full((1, TILE_PX, TILE_PX, 3), 255, np.uint8)
+
+
+def _measure_quality(pixels: np.ndarray) -> Arrays:
+    return Arrays({}, Quality.of(pixels).model_dump() if len(pixels) else {})
+
+
+def _without_features(result: Arrays) -> Arrays:
+    return Arrays({name: result[name] for name in ("tiles", "fingerprints")})
+
+
+def _chunks(indices: np.ndarray) -> list[np.ndarray]:
+    return [indices[start : start + CHUNK_TILES] for start in range(0, len(indices), CHUNK_TILES)]

@@ -1,0 +1,77 @@
+"""Where a region's tiles are, and the order in which they are visited."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import cv2
+import numpy as np
+from pydantic import BaseModel
+
+from histomsi.arrays import Arrays
+
+TILE_PX = 224
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class SlideGeometry(BaseModel, frozen=True):
+    mpp: tuple[float, float]
+    origin_um: tuple[float, float]  # the corner of the scanned area, which is QuPath's (0, 0)
+    overview_um_per_px: float
+    tissue_mm2: float
+    inked_share: float  # of the tiles that hold tissue or ink, those dropped for ink
+    damaged_share: float
+
+
+@dataclass(frozen=True)
+class Layout:
+    field_um: float
+    corners: np.ndarray  # (n, 2): each tile's left and top in µm, in visiting order; NaN without a slide
+    geometry: SlideGeometry | None = None  # None for ready-cut tiles and plain features
+    pictures: dict[str, np.ndarray] = field(default_factory=dict)  # the overview and its masks, as image files
+
+    def __len__(self) -> int:
+        return len(self.corners)
+
+    def to_arrays(self) -> Arrays:
+        header: dict[str, Any] = {"field_um": self.field_um, "geometry": self.geometry and self.geometry.model_dump()}
+        return Arrays({"corners": self.corners, **self.pictures}, header)
+
+    @classmethod
+    def from_arrays(cls, stored: Arrays) -> "Layout":
+        geometry = stored.header["geometry"] and SlideGeometry(**stored.header["geometry"])
+        pictures = {name: stored[name] for name in ("overview", "masks") if name in stored.arrays}
+        return cls(stored.header["field_um"], stored["corners"], geometry, pictures)
+
+    @classmethod
+    def unplaced(cls, field_um: float, count: int) -> "Layout":
+        return cls(field_um, np.full((count, 2), np.nan))
+
+    def placed_corners(self) -> np.ndarray:
+        """The corners, with tiles that have no place set out in a square, for formats that need one."""
+        if self.geometry:
+            return self.corners
+        rows, columns = np.divmod(np.arange(len(self)), int(np.ceil(len(self) ** 0.5)))
+        return np.column_stack([columns, rows]) * self.field_um
+
+    def cells(self) -> np.ndarray:
+        """Each tile's column and row in the slide's grid."""
+        assert self.geometry
+        return np.rint((self.corners - self.geometry.origin_um) / self.field_um).astype(int)
+
+
+def even_order(cells: np.ndarray, seed: int = 0) -> np.ndarray:
+    """An order of grid cells in which any first few are spread evenly over the tissue.
+
+    Cells are ranked along a Z-curve, which keeps neighbours together, and the ranks are then dealt out
+    by the golden ratio, which never leaves a large gap.
+    """
+    z_curve = sum((((cells >> bit) & 1) @ [1, 2]) << (2 * bit) for bit in range(16))
+    turns = (np.arange(len(cells)) * GOLDEN_RATIO + np.random.default_rng(seed).random()) % 1
+    return np.argsort(z_curve)[np.argsort(turns)]
+
+
+def share_per_tile(mask: np.ndarray, tile_px: float) -> np.ndarray:
+    """The share of each grid cell that a mask covers, by row and column. Past the mask's edge nothing does."""
+    rows, columns = (np.rint(np.arange(np.ceil(side / tile_px) + 1) * tile_px).astype(int) for side in mask.shape)
+    sums = cv2.integral(mask.view(np.uint8))[np.ix_(rows.clip(max=mask.shape[0]), columns.clip(max=mask.shape[1]))]
+    return np.diff(np.diff(sums, axis=0), axis=1) / np.maximum(np.outer(np.diff(rows), np.diff(columns)), 1)

@@ -1,0 +1,91 @@
+"""Macenko and Vahadane normalisation.
+
+Both are linear in optical density once the stains are known. So the stains are estimated once per
+region, and a tile then costs a look-up table and a 3×3 product.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import cv2
+import numpy as np
+
+StainMethod = Literal["macenko", "vahadane", "none"]
+
+DENSITY = -np.log(np.maximum(np.arange(256, dtype=np.float32), 1) / 255)
+MAX_PIXELS = 50_000
+MIN_STAINED_PIXELS = 500
+GLASS_LIGHTNESS = 0.8 * 255
+# Closer stain vectors than this can't be told apart, and unmixing them would only amplify noise.
+MIN_STAIN_ANGLE = np.radians(3)
+SPARSITY = 0.1
+
+
+@dataclass(frozen=True)
+class Stains:
+    vectors: np.ndarray  # unit optical densities: haematoxylin in row 0, eosin in row 1
+    strengths: np.ndarray  # the 99th percentile of each stain's concentration
+
+
+# Macenko's estimate for the TCGA tiles of Kather et al. 2019. Stored models depend on it: never change it.
+REFERENCE = Stains(np.array([[0.504, 0.757, 0.416], [0.164, 0.897, 0.410]]), np.array([1.88, 0.94]))
+
+
+def estimate_stains(tiles: np.ndarray, method: StainMethod) -> Stains | None:
+    """The stains of RGB pixels of any shape, or None if they don't show two."""
+    pixels = tiles.reshape(-1, 1, 3)
+    if method == "none" or len(pixels) < MIN_STAINED_PIXELS:
+        return None
+    pixels = np.ascontiguousarray(pixels[:: len(pixels) // MAX_PIXELS | 1])
+    density = DENSITY[pixels[:, 0]].astype(float)
+    stained = density[cv2.cvtColor(pixels, cv2.COLOR_RGB2LAB)[:, 0, 0] < GLASS_LIGHTNESS]
+    if len(stained) < MIN_STAINED_PIXELS:
+        return None
+    vectors = _macenko_vectors(stained)
+    if method == "vahadane" and _distinct(vectors):
+        vectors = _vahadane_vectors(stained, vectors)
+    if not _distinct(vectors):
+        return None
+    vectors = vectors[np.argsort(-vectors[:, 0])]  # haematoxylin absorbs more red
+    strengths = np.percentile(density @ np.linalg.pinv(vectors), 99, axis=0)
+    return Stains(vectors, strengths) if strengths.min() > 0.01 else None
+
+
+def density_map(source: Stains, target: Stains = REFERENCE) -> np.ndarray:
+    """The 3×3 matrix that takes a row of optical densities from one pair of stains to another."""
+    return np.linalg.pinv(source.vectors) * (target.strengths / source.strengths) @ target.vectors
+
+
+def restain(tile: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    light = cv2.exp(cv2.transform(cv2.LUT(tile, DENSITY), -matrix.T))
+    return cv2.convertScaleAbs(light, alpha=255)
+
+
+def _distinct(vectors: np.ndarray) -> bool:
+    return bool(abs(vectors[0] @ vectors[1]) < np.cos(MIN_STAIN_ANGLE))
+
+
+def _macenko_vectors(density: np.ndarray) -> np.ndarray:
+    """The extreme directions within the plane that holds most of the variance."""
+    plane = np.linalg.eigh(np.cov(density.T))[1][:, [2, 1]]
+    plane *= np.where(density.mean(axis=0) @ plane < 0, -1, 1)
+    first, second = (density @ plane).T
+    angles = np.percentile(np.arctan2(second, first), [1, 99])
+    return np.column_stack([np.cos(angles), np.sin(angles)]) @ plane.T
+
+
+def _vahadane_vectors(density: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Sparse non-negative factorisation, by exact updates of one stain at a time."""
+    density = density[:: len(density) // 10_000 | 1]
+    vectors = np.maximum(start, 1e-3)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    amounts = np.maximum(np.linalg.pinv(vectors).T @ density.T, 0)
+    for _ in range(100):
+        overlap, projections = vectors[0] @ vectors[1], vectors @ density.T - SPARSITY
+        for own, other in [(0, 1), (1, 0)] * 5:
+            amounts[own] = np.maximum(projections[own] - overlap * amounts[other], 0)
+        for own, other in [(0, 1), (1, 0)]:
+            direction = np.maximum(amounts[own] @ density - amounts[own] @ amounts[other] * vectors[other], 0)
+            if direction.any():
+                vectors[own] = direction / np.linalg.norm(direction)
+    return vectors

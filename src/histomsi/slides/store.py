@@ -1,0 +1,26 @@
+"""The store: each unit of finished work, in a file named after all that shaped it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from histomsi.arrays import Arrays, digest, load_or_make
+from histomsi.errors import InputError
+from histomsi.files import write_json
+
+FORMAT_VERSION = 1
+MARKER = "histomsi-store.json"
+
+
+class Store:
+    """Entries appear by atomic rename and carry a checksum, so runs can be killed, and can share a store."""
+
+    def __init__(self, folder: Path) -> None:
+        if folder.is_file():
+            raise InputError(f"--store needs a folder, and {folder} is a file.")
+        self._folder = folder
+        if not (folder / MARKER).exists():
+            write_json(folder / MARKER, {"format": FORMAT_VERSION})
+
+    def entry(self, region: str, step: str, settings: object, make: Callable[[], Arrays]) -> Arrays:
+        """The result of a step, made only if it is missing or damaged."""
+        return load_or_make(self._folder / region / f"{step}-{digest(FORMAT_VERSION, settings)}.safetensors", make)

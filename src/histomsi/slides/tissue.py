@@ -1,0 +1,75 @@
+"""The nine tissue classes, and when a slide has enough of those that a model needs."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from histomsi.errors import InputError, RegionError
+from histomsi.slides.layout import Layout
+
+TISSUE_NAMES = {
+    "ADI": "fat",
+    "BACK": "background",
+    "DEB": "debris",
+    "LYM": "lymphocytes",
+    "MUC": "mucin",
+    "MUS": "muscle",
+    "NORM": "normal mucosa",
+    "STR": "stroma",
+    "TUM": "tumour",
+}
+TISSUE_CLASSES = tuple(TISSUE_NAMES)
+TUMOUR = TISSUE_CLASSES.index("TUM")
+KEEP_ALL = ("all",)
+FILTER_FIELD_UM = 256.0
+# Above the share of healthy tissue that the filter mistakes for tumour.
+CONVINCING_SHARE = 1 / 3
+FOCUS_TILES = 10
+
+
+def parse_keep(names: str | Sequence[str]) -> tuple[str, ...]:
+    words = ",".join([names] if isinstance(names, str) else names).upper().replace(",", " ").split()
+    if "ALL" in words:
+        return KEEP_ALL
+    if not words or set(words) - set(TISSUE_CLASSES):
+        known = ", ".join(f"{code} ({name})" for code, name in TISSUE_NAMES.items())
+        raise InputError(f"--keep takes all, or some of {known}. It was given {' '.join(words)!r}.")
+    return tuple(code for code in TISSUE_CLASSES if code in words)
+
+
+def is_kept(tissue: np.ndarray, keep: Sequence[str]) -> np.ndarray:
+    """Which tiles, given by their class probabilities, are of a class in `keep`."""
+    return np.isin(tissue.argmax(axis=1), [TISSUE_CLASSES.index(code) for code in keep])
+
+
+def tissue_by_area(layout: Layout, classified: Layout, tissue: np.ndarray) -> np.ndarray:
+    """Class probabilities for tiles of another field: the mean over the classified tissue that they cover."""
+    assert layout.geometry
+    cells = classified.cells()
+    grid = np.zeros((*(cells.max(axis=0) + 2), len(TISSUE_CLASSES)), np.float32)
+    grid[tuple(cells.T)] = tissue
+    count = 4 * int(np.ceil(layout.field_um / classified.field_um))
+    covered = np.zeros((len(layout), len(TISSUE_CLASSES)), np.float32)
+    covered[:, TISSUE_CLASSES.index("BACK")] = 1e-6
+    for step in np.ndindex(count, count):
+        points = layout.corners - layout.geometry.origin_um + (np.array(step) + 0.5) / count * layout.field_um
+        under = np.minimum(points // classified.field_um, np.array(grid.shape[:2]) - 1).astype(int)
+        covered += grid[tuple(under.T)]
+    return covered / covered.sum(axis=1, keepdims=True)
+
+
+def require_tumour(layout: Layout, tissue: np.ndarray, least: int) -> None:
+    """Tumour must be a good share of the tissue, or form a focus: a large healthy slide has stray tiles called so."""
+    tumour = is_kept(tissue, ["TUM"])
+    count = int(tumour.sum())
+    remedy = "Choose a section with more tumour. If the filter is wrong, mark the tumour with --roi and use --keep all"
+    if count < least:
+        raise RegionError(f"too little tumour: {count} of {len(layout)} tiles, and {least} are needed", remedy)
+    if count and tumour.mean() < CONVINCING_SHARE:
+        cells = layout.cells()[tumour]
+        grid = np.zeros(cells.max(axis=0) + 1, np.uint8)
+        grid[tuple(cells.T)] = 1
+        focus = cv2.connectedComponentsWithStats(grid, connectivity=4)[2][1:, cv2.CC_STAT_AREA].max()
+        if focus * layout.field_um**2 < min(least, FOCUS_TILES) * FILTER_FIELD_UM**2:
+            raise RegionError(f"too little tumour: only {count} scattered tiles of {len(layout)}", remedy)

@@ -1,0 +1,172 @@
+"""`histomsi audit`: look for leaks and hospital effects, before or after training."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+
+from histomsi.analysis.audit import HeldOutScores, audit_cohort, linked_biases
+from histomsi.analysis.bias_checks import as_groups, within_finding
+from histomsi.analysis.duplicates import linked_groups, shared_tiles
+from histomsi.analysis.findings import SEVERITIES, Finding
+from histomsi.analysis.label_checks import as_variable
+from histomsi.cohort.folds import make_folds
+from histomsi.cohort.tables import TableSource
+from histomsi.cohort.text import counted, header_key, listing
+from histomsi.errors import InputError
+from histomsi.methods.model import Model, gather_evidence
+from histomsi.methods.recipe import Recipe, load_recipe
+from histomsi.methods.validation import Trainer
+from histomsi.progress import progress
+from histomsi.reports.audit import write_audit_report
+from histomsi.settings import several, validated
+from histomsi.slides.bags import Bag
+from histomsi.workflows.output import claim_folder
+from histomsi.workflows.patients import CohortOptions, Patients, slide_options
+from histomsi.workflows.record import RunRecord
+from histomsi.workflows.slide_run import Inputs, SlideRun, asked_preprocessing, input_list
+from histomsi.workflows.training_features import audited_columns, labelled_patients, training_bags
+
+FOLDS = 5
+# An audit compares folds with each other, which needs neither augmentation nor repeats.
+QUICK = {"views": 0, "inner_repeats": 1}
+
+
+@dataclass(frozen=True)
+class Audit:
+    findings: list[Finding]
+    report: Path
+    record: RunRecord
+
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame(map(vars, self.findings)).drop(columns=["details", "plot"])
+
+
+def audit(
+    inputs: Inputs,
+    out: str | Path,
+    *,
+    clinical: TableSource,
+    target: str | Sequence[str],
+    bias: str | Sequence[str] = (),
+    model: str | Path | Model | None = None,
+    encoder: str | None = None,
+    seed: int = 0,
+    **options: Unpack[CohortOptions],
+) -> Audit:
+    """Audit a cohort. With `model`, its preprocessing is used, and its scores and training patients are checked too."""
+    arguments = {name: value for name, value in locals().items() if name not in {"inputs", "options"}}
+    record = RunRecord("audit", arguments | dict(options), input_list(inputs))
+    with record.stage("read"):
+        loaded = model if model is None or isinstance(model, Model) else Model.load(model)
+        if loaded and encoder:
+            raise InputError("A model has its own encoder. Give --model or --encoder, not both.")
+        base = loaded.card.recipe if loaded else load_recipe("linear", {"encoder": encoder})
+        recipe = validated(Recipe, base.model_dump() | QUICK | asked_preprocessing(options))
+        folder = claim_folder(out, "audit")
+        run = SlideRun(inputs, folder, slide_options(options), record)
+        patients = Patients.join(run.regions, clinical, options, record)
+        labels, _ = labelled_patients(patients, several(target))
+        biases = audited_columns(patients, several(bias), labels.index.tolist())
+    with record.stage("features"):
+        everyone, _ = training_bags(run, patients, labels.index, recipe, fp32=bool(loaded and loaded.card.fp32_only))
+    run.account([tiles for bag in everyone for tiles in bag.regions])
+    bags = [bag for bag in everyone if bag.usable]
+    labels = labels.loc[[bag.patient for bag in bags]]
+    if not biases.shape[1]:
+        record.note("No column names a site, scanner or glass, so no hospital effect was tested. Name one with --bias.")
+    with record.stage("audit"), progress("Auditing", FOLDS * labels.shape[1] * (1 + biases.shape[1])) as advance:
+        cross_validate = _cross_validator(recipe, bags, labels, seed, advance)
+        fresh = {str(name): own for name in labels if (own := cross_validate(str(name), pd.Series())) is not None}
+        if len(fresh) < labels.shape[1]:
+            record.note("There are too few patients of a class to cross-validate, so no loss of AUROC was measured.")
+        columns = _other_columns(patients, labels)
+        scores = pd.DataFrame(fresh, index=labels.index)
+        biases = biases.loc[labels.index]
+        findings = audit_cohort(bags, labels, biases, columns, scores, held_out_scores=cross_validate, seed=seed)
+        if loaded:
+            findings += _model_findings(loaded, bags, labels, biases, findings, seed, record)
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    record.counts["patients"] = len(bags)
+    with record.stage("report"):
+        write_audit_report(folder, findings, labels, record.messages())
+    record.write(folder)
+    return Audit(findings, folder / "report.html", record)
+
+
+def _cross_validator(
+    recipe: Recipe, bags: Sequence[Bag], labels: pd.DataFrame, seed: int, advance: Callable[[float], None]
+) -> HeldOutScores:
+    plain = Trainer.of(recipe, bags, np.empty((len(bags), 0)), None, seed)
+    overlaps = shared_tiles(bags)
+
+    def scores(target: str, groups: pd.Series) -> pd.Series | None:
+        codes = pd.factorize(groups.reindex(labels.index), use_na_sentinel=False)[0] if len(groups) else None
+        linked = linked_groups(len(bags), overlaps, codes)
+        trainer = replace(plain, groups=codes if linked is None else linked)
+        keys = None if trainer.groups is None else trainer.groups.tolist()
+        values, result = labels[target].to_numpy(), pd.Series(np.nan, index=labels.index)
+        try:
+            folds = make_folds(values, min(FOLDS, len(set(keys))) if keys else FOLDS, seed, keys)
+            predictors = trainer.fit_folds(target, values, folds, advance)
+        except InputError:
+            return None
+        for fold, predictor in predictors.items():
+            held = np.flatnonzero(folds == fold)
+            # Before calibration: a fold's intercept reflects the other sites' prevalence, which would count as a loss.
+            evidence = gather_evidence(predictor.scorer, (bags[index].features() for index in held)).value
+            result.iloc[held] = evidence / predictor.image.scales[0]
+        return result
+
+    return scores
+
+
+def _other_columns(patients: Patients, labels: pd.DataFrame) -> pd.DataFrame:
+    table = patients.table
+    assert table
+    own = {table.patient_column, *(table.header(str(target)) for target in labels)}
+    columns = {}
+    for header in table.columns:
+        if header not in own:
+            with suppress(InputError):  # it differs between a patient's rows, so it describes slides or samples
+                columns[header] = patients.column(header, labels.index.tolist())
+    return pd.DataFrame(columns, index=labels.index)
+
+
+def _model_findings(
+    model: Model,
+    bags: Sequence[Bag],
+    labels: pd.DataFrame,
+    biases: pd.DataFrame,
+    cohort_findings: Sequence[Finding],
+    seed: int,
+    record: RunRecord,
+) -> list[Finding]:
+    if (width := bags[0].features().shape[1]) != len(model.familiar.mean):
+        raise InputError(f"The tiles have {width} features, and the model has {len(model.familiar.mean)}.")
+    unseen = [bag for bag in bags if bag not in model.known]
+    seen = sorted(set(labels.index) - {bag.patient for bag in unseen})
+    message = (
+        f"The model was trained on {counted(len(seen), 'patient')} of this cohort: {listing(seen)}. Their scores "
+        "prove nothing: leave them out of any test, as predict and evaluate do."
+        if seen
+        else "The model was trained on none of these patients."
+    )
+    findings = [Finding("in_training", None, len(seen), "danger" if seen else "ok", message, measure="patients")]
+    predictors = {header_key(name): predictor for name, predictor in model.predictors.items()}
+    for target, own in labels.items():
+        if (predictor := predictors.get(header_key(str(target)))) is None:
+            record.note(f"The model has no target {target!r}, so its scores weren't audited.")
+            continue
+        evidence = gather_evidence(predictor.scorer, (bag.features() for bag in unseen)).value
+        scores = pd.Series(evidence, index=[bag.patient for bag in unseen])
+        for name, column in biases.items():
+            linked = name in linked_biases(cohort_findings, str(target)) and bool(unseen)
+            within = within_finding(scores, own, as_groups(as_variable(column)), linked, seed)
+            message = f"For the given model, on patients that it hasn't seen. {within.message}"
+            findings.append(replace(within, kind="model_within_bias", message=message))
+    return findings

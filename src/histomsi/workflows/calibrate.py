@@ -1,0 +1,173 @@
+"""`histomsi calibrate`: set a model's calibration and threshold on a laboratory's own labelled cases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from histomsi.analysis.evaluation import Evaluation, evaluate_predictions
+from histomsi.analysis.score_tables import ScoreTable, joined_labels
+from histomsi.analysis.subgroups import always_tested
+from histomsi.arrays import Arrays
+from histomsi.cohort.clinical import ClinicalTable
+from histomsi.cohort.folds import make_folds
+from histomsi.cohort.tables import TableSource
+from histomsi.cohort.text import counted, listing
+from histomsi.errors import InputError
+from histomsi.methods.calibration import Calibration, LocalShift
+from histomsi.methods.model import Model
+from histomsi.methods.recognition import KnownPatients
+from histomsi.reports.training import write_calibration_report
+from histomsi.stats.calibration import are_probabilities
+from histomsi.workflows.evaluate import join_table
+from histomsi.workflows.output import FINGERPRINTS, claim_folder
+from histomsi.workflows.record import RunRecord
+
+FEWEST_PER_CLASS = 5
+FOLDS = 10
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    model: Model
+    evaluation: Evaluation  # of calibrations and thresholds set without the case being scored
+    report: Path
+    record: RunRecord
+
+
+def calibrate(
+    predictions: TableSource,
+    out: str | Path,
+    *,
+    clinical: TableSource,
+    model: str | Path | Model | None = None,
+    sensitivity: float = 0.95,
+    patient_column: str | None = None,
+    positive: Sequence[str] = (),
+    negative: Sequence[str] = (),
+) -> Calibrated:
+    """Save a new model, calibrated on the labelled cases in `predictions`, which `model` must have made."""
+    record = RunRecord(
+        "calibrate", {name: value for name, value in locals().items() if name != "predictions"}, [predictions]
+    )
+    if not 0 < sensitivity < 1:
+        raise InputError(f"--sensitivity must be between 0 and 1, such as 0.95, not {sensitivity:g}.")
+    with record.stage("read"):
+        original = model if isinstance(model, Model) else Model.load(model)
+        scores = ScoreTable(predictions, None, None, positive, negative)
+        _require_made_by(original, scores, record)
+        table = ClinicalTable.read(clinical, patient_column)
+        rows = join_table(scores, table, record)
+        targets = [name for name in original.predictors if table.has(name)]
+        if not targets:
+            raise InputError(f"{table.name} has no column for {listing(original.predictors)}. Head its labels so.")
+        cases = _unseen_cases(scores.predictions(targets), original, record)
+        folder = claim_folder(out, "calibrate")
+
+    predictors, checked = dict(original.predictors), cases[["patient"]].copy()
+    with record.stage("calibrate"):
+        for target in targets:
+            by_patient, notes = joined_labels(scores, table, rows, target, positive, negative)
+            record.note(*notes)
+            labels = cases["patient"].map(by_patient).to_numpy(float)
+            final = cases[f"{target}_score"].to_numpy(float)
+            image = cases.get(f"{target}_image_score", cases[f"{target}_score"]).to_numpy(float)
+            if not are_probabilities(np.concatenate([final, image])):
+                raise InputError(
+                    f"The {target} scores aren't probabilities. Give the predictions.csv that predict wrote."
+                )
+            _require_enough(target, labels[~np.isnan(image)])
+            predictor = predictors[target]
+            adjusted, held_out = _adjust(predictor.image, image, labels, sensitivity)
+            predictor = replace(predictor, image=adjusted)
+            combined = np.where(final != image, final, np.nan)
+            if predictor.combined and _is_enough(labels[~np.isnan(combined)]):
+                adjusted, with_variables = _adjust(predictor.combined, combined, labels, sensitivity)
+                predictor, held_out = replace(predictor, combined=adjusted), with_variables.combine_first(held_out)
+            elif predictor.combined:
+                record.note(
+                    f"Too few cases had clinical variables, so only the image score for {target} is calibrated. To "
+                    "calibrate both, run predict with --clinical first."
+                )
+            predictors[target] = predictor
+            checked = checked.join(held_out.assign(label=labels).add_prefix(f"{target}_"))
+        exempt = set(always_tested(table, list(rows.values())))
+        evaluation = evaluate_predictions(checked, targets, always_tested=[p for p in rows if rows[p] in exempt])
+
+    used = checked.dropna(subset=[f"{target}_label" for target in targets], how="all")["patient"].tolist()
+    known = original.known | _known_cases(predictions, used, record)
+    recipe = original.card.recipe.model_copy(update={"sensitivity": sensitivity})
+    new = replace(
+        original, card=original.card.model_copy(update={"recipe": recipe}), predictors=predictors, known=known
+    )
+    with record.stage("report"):
+        new.save(folder / "model.safetensors")
+        write_calibration_report(folder, original, new, evaluation, record.messages())
+    record.write(folder)
+    return Calibrated(new, evaluation, folder / "report.html", record)
+
+
+def _adjust(
+    calibration: Calibration, scores: np.ndarray, labels: np.ndarray, sensitivity: float
+) -> tuple[Calibration, pd.DataFrame]:
+    """The new calibration, and each case's score and call from one that was set without it."""
+    cases = np.flatnonzero(~np.isnan(scores + labels))
+    folds = make_folds(labels[cases], int(min(FOLDS, labels[cases].sum(), (1 - labels[cases]).sum())), seed=0)
+    held_out = pd.DataFrame(np.nan, index=range(len(scores)), columns=["score", "call"])
+    for fold in np.unique(folds):
+        learned, tested = cases[folds != fold], cases[folds == fold]
+        shift = LocalShift.fit(scores[learned], labels[learned])
+        threshold = calibration.adjusted(scores[learned], labels[learned], sensitivity).threshold
+        held_out.iloc[tested] = np.column_stack([shift(scores[tested]), shift(scores[tested]) >= threshold])
+    adjusted = calibration.adjusted(scores[cases], labels[cases], sensitivity)
+    return adjusted.supported_by(labels[cases], held_out["call"].to_numpy()[cases]), held_out
+
+
+def _require_made_by(model: Model, scores: ScoreTable, record: RunRecord) -> None:
+    makers = set(scores.table.distinct("model")) if "model" in scores.table.columns else set()
+    if makers - {model.id}:
+        raise InputError(f"{scores.table.name} was made by another model. Give that one with --model.")
+    if "fold" in scores.table.columns:
+        raise InputError(
+            f"{scores.table.name} holds cross-validation scores, and train has calibrated the model on those patients. "
+            "Run predict on new cases, and give its predictions.csv."
+        )
+    if not makers:
+        record.note(f"{scores.table.name} doesn't say which model made it. The result holds only if this one did.")
+
+
+def _unseen_cases(rows: pd.DataFrame, model: Model, record: RunRecord) -> pd.DataFrame:
+    if len(twice := rows.loc[rows["patient"].duplicated(), "patient"]):
+        raise InputError(f"Calibration needs one row for each patient, and {listing(twice.unique())} has several.")
+    seen = rows["patient"].map(lambda name: model.known.has_barcode([name])) | (rows.get("in_training", 0) == 1)
+    if seen.any():
+        record.note(f"Left out {counted(int(seen.sum()), 'patient')} that the model was trained on.")
+    return rows[~seen].reset_index(drop=True)
+
+
+def _is_enough(labels: np.ndarray) -> bool:
+    return min(np.sum(labels == 1), np.sum(labels == 0)) >= FEWEST_PER_CLASS
+
+
+def _require_enough(target: str, labels: np.ndarray) -> None:
+    if not _is_enough(labels):
+        raise InputError(
+            f"Calibrating {target} needs {FEWEST_PER_CLASS} scored cases of each class that are new to the model. "
+            f"There are {np.sum(labels == 1)} positive and {np.sum(labels == 0)} negative. Add cases."
+        )
+
+
+def _known_cases(predictions: TableSource, patients: list[str], record: RunRecord) -> KnownPatients:
+    path = None if isinstance(predictions, pd.DataFrame) else Path(predictions).expanduser()
+    stored = path and Arrays.load((path if path.is_dir() else path.parent) / FINGERPRINTS)
+    if not stored:
+        record.note(
+            f"There is no {FINGERPRINTS} beside the predictions, so the new model recognises these cases only by TCGA "
+            "barcode. Keep them out of any test of it."
+        )
+        return KnownPatients.from_parts([], patients)
+    wanted = set(patients)
+    tiles = [stored[str(index)] for index, name in enumerate(stored.header["patients"]) if name in wanted]
+    return KnownPatients.from_parts(tiles, patients)

@@ -1,0 +1,176 @@
+"""What the slide commands share: their options, and working through the regions in parallel."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from histomsi.errors import InputError, RegionError
+from histomsi.networks.encoders import encoder_network
+from histomsi.networks.tissue_filter import TissueFilter
+from histomsi.progress import progress
+from histomsi.runtime.runner import Compute, Runner, ScoreShift, open_runner
+from histomsi.slides.bags import RegionTiles
+from histomsi.slides.extraction import Extractor
+from histomsi.slides.feature_files import FeatureSource
+from histomsi.slides.preprocessing import Preprocessing
+from histomsi.slides.regions import Region, find_regions
+from histomsi.slides.slide import GIVE_MPP, PLAUSIBLE_MPP
+from histomsi.slides.sources import Reading
+from histomsi.slides.store import Store
+from histomsi.slides.tile_folders import ReadyCutTiles
+from histomsi.workflows.record import RunRecord
+
+# Files and folders, or an array of tile features for each patient.
+Inputs = str | Path | Sequence[str | Path] | Mapping[str, np.ndarray]
+Step = Callable[[Extractor, RegionTiles], None]
+
+
+class SlideOptions(TypedDict, total=False):
+    mpp: float | None
+    roi: str | Path | None
+    keep: str | Sequence[str] | None
+    stain: str | None
+    precision: str
+    device: str
+    workers: int | None
+    store: str | Path | None
+
+
+def input_list(inputs: Inputs) -> list[Any]:
+    return ["<arrays>"] if isinstance(inputs, Mapping) else [inputs] if isinstance(inputs, str | Path) else list(inputs)
+
+
+def asked_preprocessing(options: SlideOptions) -> dict[str, Any]:
+    return {name: value for name in ("keep", "stain") if (value := options.get(name))}
+
+
+class SlideRun:
+    def __init__(self, inputs: Inputs, out: Path, options: SlideOptions, record: RunRecord) -> None:
+        if unknown := set(options) - set(SlideOptions.__annotations__):
+            raise TypeError(f"Unknown options: {', '.join(sorted(unknown))}")
+        self.compute = Compute(options.get("precision", "auto"), options.get("device", "auto"), options.get("workers"))
+        self.reading = _reading(options)
+        self.record = record
+        if isinstance(inputs, Mapping):
+            self.regions = [Region(str(name), None, FeatureSource.of_array(bag)) for name, bag in inputs.items()]
+        else:
+            paths = [Path(given).expanduser() for given in input_list(inputs)]
+            self.regions, notes = find_regions(paths, self.reading, skip=out) if paths else ([], [])
+            record.note(*notes)
+        if not self.regions:
+            raise InputError("Give slides, folders of tiles or feature files as INPUT.")
+        if self.reading.roi and self.reading.roi.is_file() and len(self.regions) > 1:
+            raise InputError("One --roi file fits one slide. For several, give a folder of <slide>.geojson files.")
+        self._store = Path(options.get("store") or out / "store").expanduser()
+        self._opening = threading.Lock()
+
+    def extractor(
+        self,
+        preprocessing: Preprocessing,
+        *,
+        score_shift: ScoreShift | None = None,
+        fp32: bool = False,
+        **settings: Any,
+    ) -> Extractor:
+        def encoder() -> Runner:
+            compute = replace(self.compute, precision="fp32") if fp32 else self.compute
+            return self._noted(open_runner(encoder_network(preprocessing.encoder), compute, score_shift))
+
+        def tissue_filter() -> TissueFilter:
+            opened = TissueFilter.open(self.compute)
+            self._noted(opened.runner)
+            return opened
+
+        store = Store(self._store)
+        return Extractor(preprocessing, store, self._once(tissue_filter), self._once(encoder), map, **settings)
+
+    def work(self, extractor: Extractor, steps: Sequence[Step], regions: Sequence[Region]) -> list[RegionTiles]:
+        """Take each region through the steps. One that fails keeps its error, and the others go on."""
+        threads = self.compute.threads
+        # Regions mostly wait for their chunks, so they have threads of their own.
+        pools = chunk_pool, region_pool = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
+
+        def one(region: Region) -> RegionTiles:
+            left = 1.0
+
+            def each(function: Callable[[Any], Any], chunks: list[Any]) -> Iterator[Any]:
+                nonlocal left
+                share = left * (0.5 if step is not steps[-1] else 0.95) / max(len(chunks), 1)
+                for result in chunk_pool.map(function, chunks):
+                    left -= share
+                    advance(share)
+                    yield result
+
+            tiles = RegionTiles(region)
+            try:
+                for step in steps:
+                    step(replace(extractor, each=each), tiles)
+            except RegionError as error:
+                tiles.error = error.with_traceback(None)
+            tiles.close()
+            advance(left)
+            return tiles
+
+        # Every core has a chunk already, and idle BLAS threads would spin beside them.
+        with progress("Reading tiles", len(regions)) as advance, threadpool_limits(1, "blas"):
+            try:
+                return list(region_pool.map(one, regions))
+            finally:
+                for pool in pools:
+                    pool.shutdown(wait=False, cancel_futures=True)
+
+    def account(self, results: Sequence[RegionTiles]) -> None:
+        """Put in the record what was skipped, assumed or lost."""
+        for tiles in results:
+            name, geometry = tiles.region.name, tiles.layout.geometry
+            if tiles.error:
+                self.record.skip(name, tiles.region.path, tiles.error)
+            elif tiles.damaged:
+                self.record.note(f"{name}: left out {len(tiles.damaged)} damaged tiles.")
+            elif geometry and geometry.damaged_share:
+                self.record.note(f"{name}: left out {geometry.damaged_share:.1%} of the slide, which is damaged.")
+            if isinstance(tiles.region.source, ReadyCutTiles) and not tiles.error:
+                scale = (
+                    "" if self.reading.mpp else f", each {tiles.layout.field_um:g} µm wide (--mpp gives their scale)"
+                )
+                self.record.note(f"Ready-cut tiles are taken as already selected{scale}.")
+        done = [tiles for tiles in results if not tiles.error]
+        self.record.counts |= {
+            "regions": len(results),
+            "regions_read": sum(len(tiles.layout) > 0 for tiles in results),
+            "regions_done": len(done),
+            "tiles": sum(len(tiles.kept) for tiles in done),
+            "damaged_tiles": sum(len(tiles.damaged) for tiles in results),
+        }
+
+    def _noted(self, runner: Runner) -> Runner:
+        self.record.networks[runner.network.name] = str(runner)
+        if self.compute.precision not in {"auto", runner.precision} and runner.dropped:
+            self.record.note(f"{runner.network.name} runs in {runner}.")
+        return runner
+
+    def _once(self, make: Callable[[], Any]) -> Callable[[], Any]:
+        made = []
+
+        def get() -> Any:
+            with self._opening:
+                if not made:
+                    made.append(make())
+            return made[0]
+
+        return get
+
+
+def _reading(options: SlideOptions) -> Reading:
+    mpp, roi = options.get("mpp"), options.get("roi")
+    if mpp is not None and not PLAUSIBLE_MPP[0] <= mpp <= PLAUSIBLE_MPP[1]:
+        raise InputError(f"--mpp must be from {PLAUSIBLE_MPP[0]:g} to {PLAUSIBLE_MPP[1]:g}, not {mpp:g}. {GIVE_MPP}.")
+    if roi and not Path(roi).expanduser().exists():
+        raise InputError(f"There is no ROI file or folder {roi}.")
+    return Reading(mpp, Path(roi).expanduser() if roi else None)
