@@ -17,7 +17,7 @@ ABOUT = (
 
 def main(data: Path, out: Path) -> None:
     cohort = {"clinical": data / "tcga/clinical.csv", "target": "msi", "use": ["age", "sex", "side"]}
-    cohort |= {"store": out / "store", "title": "Starter MSI model", "about": ABOUT}
+    cohort |= {"store": out / "store", "title": "Starter MSI model", "about": ABOUT, "settings": {"views": 6}}
     for name, group in {"by-patient": None, "by-site": "site"}.items():
         training = histomsi.train(data / "tcga/tiles", out / name, group=group, **cohort)
         if group is None:

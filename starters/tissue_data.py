@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from histomsi.networks.tissue_filter import CROP_PX, CROP_STARTS
-from histomsi.slides.augment import augment
+from histomsi.slides.augment import augment, with_edge
 from histomsi.slides.layout import TILE_PX
 from histomsi.slides.slide import resized
 from histomsi.slides.stain import Stains, density_map, estimate_stains, restain
@@ -90,7 +90,8 @@ def training_crops(
             # Each source is painted in the others' colours, so that colour can't tell them apart.
             if stains and rng.random() < 0.7:
                 crop = restain(crop, density_map(stains, rng.choice(palettes[rng.choice(list(palettes))])))
-            yield augment(_reframed(crop, rng), rng, stain_spread=0.18), label
+            crop = _reframed(crop, rng)
+            yield augment(with_edge(crop, rng) if rng.random() < 0.15 else crop, rng, stain_spread=0.18), label
 
 
 def _reframed(crop: np.ndarray, rng: np.random.Generator) -> np.ndarray:

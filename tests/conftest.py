@@ -13,3 +13,11 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the real data in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Networks are compiled once for the whole test run, away from the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HISTOMSI_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

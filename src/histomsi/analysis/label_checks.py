@@ -95,7 +95,9 @@ def check_suspect(suspect: Suspect, labels: pd.Series, alpha: float, seed: int) 
     values = suspect.values[labels.index]
     positives, negatives = int(labels.sum()), int((1 - labels).sum())
     if min(positives, negatives) < FEWEST_PER_CLASS:
-        message = f"{suspect.subject} wasn't tested: it covers {positives} {target} positives and {negatives} negatives."
+        message = (
+            f"{suspect.subject} wasn't tested: it covers {positives} {target} positives and {negatives} negatives."
+        )
         return Finding(suspect.kind, suspect.name, None, "ok", message, target, "AUROC")
     permutations = int(min(max(10 / alpha, 1999), 50_000))
     if is_numeric(values):

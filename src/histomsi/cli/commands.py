@@ -91,7 +91,7 @@ def train(
     **shared: Any,
 ) -> None:
     """Cross-validate by patient, and save a calibrated model."""
-    result = histomsi.train(**given(locals()) | {"settings": assignments("set", settings)})
+    result = histomsi.train(**given(locals(), settings=assignments("set", settings)))
     show_findings(result.findings)
     show_metrics(result.evaluation)
     finish(result.record, f"Model: {out / 'model.safetensors'}. Report: {result.report}")
@@ -112,9 +112,10 @@ def evaluate(
     **shared: Any,
 ) -> None:
     """Measure any model's scores against labels."""
-    arguments = given(locals())
-    numbers = {name: per_target(name, arguments.get(name)) for name in ("threshold", "prevalence")}
-    show_metrics(histomsi.evaluate(**arguments | numbers))
+    arguments = given(
+        locals(), threshold=per_target("threshold", threshold), prevalence=per_target("prevalence", prevalence)
+    )
+    show_metrics(histomsi.evaluate(**arguments))
     say(f"Report: {out / 'report.html'}")
 
 

@@ -66,9 +66,9 @@ def with_options(*groups: Command) -> Callable[[Command], Command]:
     return extend
 
 
-def given(arguments: dict[str, Any]) -> dict[str, Any]:
+def given(arguments: dict[str, Any], **parsed: Any) -> dict[str, Any]:
     """A command's arguments for its Python function, which has the defaults of those left out."""
-    merged = arguments | arguments.get("shared", {})
+    merged = arguments | arguments.get("shared", {}) | parsed
     return {name: value for name, value in merged.items() if name != "shared" and value is not None}
 
 

@@ -62,8 +62,10 @@ class Calibration(BaseModel, frozen=True):
         inputs = np.ma.masked_invalid(np.column_stack([evidence, clinical]).astype(float))
         means, scales = inputs.mean(axis=0).filled(0), inputs.std(axis=0).filled(0)
         # An indicator keeps its 0 and 1, or a rare category would get a huge standard score.
-        scales[1:][np.isin(inputs.filled(0), (0, 1)).all(axis=0)[1:]] = 1
-        blank = cls(means=means, scales=np.where(scales > 0, scales, 1), coefficients=[], covariance=[])
+        scales[1:][np.isin(np.nan_to_num(clinical), (0, 1)).all(axis=0)] = 1
+        blank = cls(
+            means=means.tolist(), scales=np.where(scales > 0, scales, 1).tolist(), coefficients=[], covariance=[]
+        )
         design = blank._design(evidence, clinical)
         coefficients = fit_logistic(design[:, :-1], labels, PENALTY)
         if coefficients[0] < LEAST_SLOPE:

@@ -42,15 +42,17 @@ class LinearMethod:
     def __init__(self, recipe: Recipe, bags: Sequence[Bag]) -> None:
         self._shrinkages = recipe.shrinkage
         most = int(np.clip(MAX_TILES // len(bags), 2, MAX_TILES_PER_PATIENT))
+        copies = (recipe.views + 1) // 2
         means, steadied, sample_means = [], [], []
         # Scaled so that each patient's rows add the same weight to a covariance.
         self._deviations: list[np.ndarray] = []
         self._shifts: list[np.ndarray] = []
         for bag in bags:
-            features, shifts = bag.features(), bag.augmentation_shifts()
-            sample, shift_sample = _spaced(features, most), _spaced(shifts, most)
+            features, (looks, grid) = bag.features(), bag.augmentation_shifts()
+            sample, shift_sample = _spaced(features, most), _spaced(np.concatenate([looks, grid]), 2 * most)
             means.append(features.mean(axis=0))
-            steadied.append(means[-1] + shifts.sum(axis=0) / max(len(shifts), 1) * recipe.views / (recipe.views + 1))
+            # Views that mix tiles stay out of the mean: a bag of one tile has nothing to mix, so they show its size.
+            steadied.append(means[-1] + looks.sum(axis=0) / max(len(looks), 1) * copies / (copies + 1))
             sample_means.append(sample.mean(axis=0))
             self._deviations.append((sample - sample_means[-1]) / len(sample) ** 0.5)
             self._shifts.append(shift_sample / max(len(shift_sample), 1) ** 0.5)

@@ -8,7 +8,7 @@ from histomsi.slides.survey import INK, TISSUE
 from histomsi.slides.tissue import TISSUE_CLASSES
 
 # All are safe for colour-blind readers.
-SCORE_COLOURS = ("#0b4f8a", "#6fb0dc", "#f4f1e8", "#f5a44a", "#a83800")
+SCORE_COLOURS = ("#0b4f8a", "#6fb0dc", "#f7ec9a", "#f5a44a", "#a83800")
 TISSUE_COLOURS = dict(
     zip(
         TISSUE_CLASSES,

@@ -16,6 +16,8 @@ from histomsi.runtime.network import Network, Precision
 from histomsi.runtime.openvino_import import ov
 from histomsi.runtime.quantise import quantise
 
+_FIRST_INFERENCE = threading.Lock()
+
 
 class CpuBackend:
     def __init__(self, network: Network, cache: Path, workers: int) -> None:
@@ -37,7 +39,7 @@ class CpuBackend:
 
     def load(self, precision: Precision) -> Callable[[np.ndarray], np.ndarray]:
         blob = load_or_make(self._folder / f"{precision}.compiled", lambda: self._compile(precision))["blob"]
-        compiled = self._core.import_model(io.BytesIO(blob), "CPU", self._settings(precision))
+        compiled = self._core.import_model(io.BytesIO(blob.data), "CPU", self._settings(precision))
         local = threading.local()
 
         def run(tiles: np.ndarray) -> np.ndarray:
@@ -46,6 +48,9 @@ class CpuBackend:
             # A tile at a time stays in the processor's cache, and its result can't depend on its neighbours.
             return np.concatenate([local.request.infer(tile[None])[0] for tile in tiles])
 
+        # OpenVINO sets up its NumPy bindings at the first inference, and two threads that get there together deadlock.
+        with _FIRST_INFERENCE:
+            run(np.zeros(list(compiled.input().shape), np.uint8))
         return run
 
     @cached_property

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from histomsi.errors import RegionError
+from histomsi.slides.augment import moves_grid
 from histomsi.slides.layout import Layout
 from histomsi.slides.quality import Quality
 from histomsi.slides.regions import Region
@@ -70,15 +71,16 @@ class Bag:
     def features(self) -> np.ndarray:
         return np.concatenate([tiles.features() for tiles in self.usable], dtype=np.float32)
 
-    def augmentation_shifts(self) -> np.ndarray:
-        """How augmentation moved the features: a row for each augmented tile."""
-        plain = [tiles.features().astype(np.float32) for tiles in self.usable]
-        shifts = [
-            moved - rows[: len(moved)]
-            for tiles, rows in zip(self.usable, plain, strict=True)
-            for moved in (view() for view in tiles.views)
-        ]
-        return np.concatenate([plain[0][:0], *shifts])
+    def augmentation_shifts(self) -> tuple[np.ndarray, np.ndarray]:
+        """How the features moved, a row for each augmented tile: with the tile's looks, and with the grid too."""
+        looks: list[np.ndarray] = []
+        grid: list[np.ndarray] = []
+        for tiles in self.usable:
+            plain = tiles.features().astype(np.float32)
+            for view, load in enumerate(tiles.views, 1):
+                moved = load()
+                (grid if moves_grid(view) else looks).append(moved - plain[: len(moved)])
+        return np.concatenate([plain[:0], *looks]), np.concatenate([plain[:0], *grid])
 
     def fingerprints(self, most_per_region: int | None = None) -> np.ndarray:
         return np.concatenate([tiles.fingerprints[:most_per_region] for tiles in self.regions])

@@ -9,7 +9,7 @@ import numpy as np
 
 from histomsi.arrays import Arrays, digest
 from histomsi.errors import RegionError
-from histomsi.slides.augment import augment
+from histomsi.slides.augment import augmented_view
 from histomsi.slides.bags import RegionTiles
 from histomsi.slides.cut_tiles import TILE_AGAIN
 from histomsi.slides.feature_files import EMBED_AGAIN, FeatureSource, require_finite
@@ -20,7 +20,7 @@ from histomsi.slides.pyramid import DamagedPixels
 from histomsi.slides.quality import Quality
 from histomsi.slides.slide import require_mostly_sound
 from histomsi.slides.sources import TileSource
-from histomsi.slides.stain import density_map, estimate_stains, restain
+from histomsi.slides.stain import REFERENCES, density_map, estimate_stains, restain
 from histomsi.slides.store import Store
 from histomsi.slides.tissue import FILTER_FIELD_UM, TISSUE_CLASSES, is_kept, require_tumour, tissue_by_area
 
@@ -94,11 +94,11 @@ class Extractor:
     def encode(self, tiles: RegionTiles, chunk: np.ndarray, encoder: TileFunction, view: int = 0) -> Arrays:
         def make(pixels: np.ndarray) -> Arrays:
             fingerprints = tile_fingerprints(pixels)
-            for tile, fingerprint in zip(pixels, fingerprints, strict=True):
-                if tiles.stain_map is not None:
+            if tiles.stain_map is not None:
+                for tile in pixels:
                     tile[:] = restain(tile, tiles.stain_map)
-                if view:  # seeded by the tile itself, so that names and order change nothing
-                    tile[:] = augment(tile, np.random.default_rng([view, *fingerprint.tolist()]))
+            if view:
+                pixels = augmented_view(pixels, view, seeds=fingerprints)
             with np.errstate(over="ignore"):
                 features = encoder(pixels if len(pixels) else _GLASS)[: len(pixels)].astype(np.float16)
             require_finite(features)
@@ -154,7 +154,7 @@ class Extractor:
 
         def make(pixels: np.ndarray) -> Arrays:
             stains = estimate_stains(pixels, method)
-            return Arrays({"map": density_map(stains)} if stains else {})
+            return Arrays({"map": density_map(stains, REFERENCES[method])} if stains else {})
 
         tiles.stain_map = self._entry(tiles, "stain", sample, method, make).arrays.get("map")
 
@@ -180,7 +180,8 @@ class Extractor:
         """A step's result for the sound tiles of a chunk, whose indices it has under "tiles"."""
 
         def read_and_make() -> Arrays:
-            pixels, sound = np.empty((len(chunk), TILE_PX, TILE_PX, 3), np.uint8), []
+            pixels = np.empty((len(chunk), TILE_PX, TILE_PX, 3), np.uint8)
+            sound: list[int] = []
             for index in chunk.tolist():
                 try:
                     pixels[len(sound)] = tiles.pixels(index)

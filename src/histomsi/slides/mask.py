@@ -41,7 +41,7 @@ def find_tissue(image: np.ndarray, um_per_px: float) -> Masks:
     # A stroke is solid, unlike scattered red cells or dark nuclei, and it fades at its edges.
     strokes = cv2.morphologyEx(foreign, cv2.MORPH_OPEN, disc(SMALLEST_INK_UM))
     beside_strokes = cv2.dilate(strokes, disc(2 * INK_FADE_UM, cv2.MORPH_RECT))
-    ink = cv2.morphologyEx((foreign | doubtful) & beside_strokes, cv2.MORPH_OPEN, disc(SMALLEST_INK_UM))
+    ink = cv2.morphologyEx(cv2.bitwise_and(foreign | doubtful, beside_strokes), cv2.MORPH_OPEN, disc(SMALLEST_INK_UM))
     ink = cv2.dilate(ink, disc(2 * INK_MARGIN_UM))
     tissue = cv2.morphologyEx(stained, cv2.MORPH_CLOSE, disc(GAP_UM))
     # Fat cells and the lumens of glands belong to the tissue round them.

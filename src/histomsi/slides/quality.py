@@ -16,7 +16,7 @@ GIVE_HE = "Give a brightfield scan of an H&E section"
 
 class Quality(BaseModel, frozen=True):
     he_share: float  # of the coloured pixels, those with the hues of H&E
-    eosin_share: float  # of those, the ones pinker than haematoxylin alone
+    eosin_share: float  # of those, the ones pinker than haematoxylin, alone or with DAB's brown
     sharpness: float
 
     @classmethod
@@ -24,10 +24,10 @@ class Quality(BaseModel, frozen=True):
         mosaic = np.ascontiguousarray(np.concatenate(tiles[:, ::2, ::2]))
         glass = glass_colour(mosaic)
         stained, foreign, _ = sort_pixels(mosaic, glass)
-        red, green, _ = densities(mosaic, glass)
+        red, green, blue = densities(mosaic, glass)
         return cls(
             he_share=stained.sum() / max(stained.sum() + foreign.sum(), 1),
-            eosin_share=(stained & (red < 0.7 * green)).sum() / max(stained.sum(), 1),
+            eosin_share=(stained & (red < 0.7 * green) & (blue < 0.8 * green)).sum() / max(stained.sum(), 1),
             sharpness=float(np.median([_sharpness(tile) for tile in tiles[:8]])),
         )
 

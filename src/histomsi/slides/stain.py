@@ -27,8 +27,12 @@ class Stains:
     strengths: np.ndarray  # the 99th percentile of each stain's concentration
 
 
-# Macenko's estimate for the TCGA tiles of Kather et al. 2019. Stored models depend on it: never change it.
+# Each method's estimate for the TCGA tiles of Kather et al. 2019. Stored models depend on them: never change them.
 REFERENCE = Stains(np.array([[0.504, 0.757, 0.416], [0.164, 0.897, 0.410]]), np.array([1.88, 0.94]))
+REFERENCES = {
+    "macenko": REFERENCE,
+    "vahadane": Stains(np.array([[0.453, 0.786, 0.421], [0.263, 0.858, 0.442]]), np.array([2.27, 1.31])),
+}
 
 
 def estimate_stains(tiles: np.ndarray, method: StainMethod) -> Stains | None:
@@ -51,7 +55,7 @@ def estimate_stains(tiles: np.ndarray, method: StainMethod) -> Stains | None:
     return Stains(vectors, strengths) if strengths.min() > 0.01 else None
 
 
-def density_map(source: Stains, target: Stains = REFERENCE) -> np.ndarray:
+def density_map(source: Stains, target: Stains) -> np.ndarray:
     """The 3×3 matrix that takes a row of optical densities from one pair of stains to another."""
     return np.linalg.pinv(source.vectors) * (target.strengths / source.strengths) @ target.vectors
 

@@ -118,7 +118,7 @@ def _cross_validator(
         for fold, predictor in predictors.items():
             held = np.flatnonzero(folds == fold)
             # Before calibration: a fold's intercept reflects the other sites' prevalence, which would count as a loss.
-            evidence = gather_evidence(predictor.scorer, (bags[index].features() for index in held)).value
+            evidence = gather_evidence(predictor.scorer, (bags[index].features() for index in held.tolist())).value
             result.iloc[held] = evidence / predictor.image.scales[0]
         return result
 

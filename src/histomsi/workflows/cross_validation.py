@@ -105,7 +105,9 @@ class CrossValidation:
                 parts = []
                 for number, predictor in by_fold.items():
                     held = np.flatnonzero(fold == number)
-                    part = scoring.score_bags(predictor, [bags[index] for index in held], trainer.clinical[rows[held]])
+                    part = scoring.score_bags(
+                        predictor, [bags[index] for index in held.tolist()], trainer.clinical[rows[held]]
+                    )
                     part["image_call"] = part.get("image_score", part["score"]) >= predictor.image.threshold
                     parts.append(part.set_axis(held[part.index]))
                 table = scoring.with_target(table, target, pd.concat(parts), labels[target])

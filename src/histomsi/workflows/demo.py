@@ -71,7 +71,7 @@ def _make_cohort(folder: Path) -> pd.DataFrame:
 
 def _section(tiles_across: int, lymphocytes: float, rng: np.random.Generator) -> np.ndarray:
     width, height = tiles_across * TILE_PX, (tiles_across - 1) * TILE_PX
-    y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]  # type: ignore[misc]
+    y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]
     wobble = cv2.resize(rng.normal(0, 0.1, (4, 5)), (width, height), interpolation=cv2.INTER_CUBIC)
     image = draw_tissue(width, height, lymphocytes, rng)
     image[x**2 + y**2 + wobble > 0.85] = GLASS

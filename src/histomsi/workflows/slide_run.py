@@ -156,7 +156,7 @@ class SlideRun:
         return runner
 
     def _once(self, make: Callable[[], Any]) -> Callable[[], Any]:
-        made = []
+        made: list[Any] = []
 
         def get() -> Any:
             with self._opening:

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from made_up import feature_cohort
+
+import histomsi
+from histomsi.errors import InputError
+
+
+def laboratory(patients, seed):
+    """Its stain shifts every score down, so the original threshold misses cases."""
+    bags, table = feature_cohort(patients, signal=1.3, seed=seed)
+    return {name: bag - np.eye(16)[0] for name, bag in bags.items()}, table
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calibrate")
+    bags, table = feature_cohort(240, signal=1.3)
+    histomsi.train(bags, folder / "train", clinical=table, target="msi", use="age")
+    bags, table = laboratory(240, seed=1)
+    histomsi.predict(bags, folder / "local", model=folder / "train", clinical=table)
+    return folder, bags, table
+
+
+def test_calibration_restores_sensitivity_on_other_local_cases(runs, tmp_path):
+    folder, own_bags, own_table = runs
+    result = histomsi.calibrate(
+        folder / "local/predictions.csv", tmp_path / "new", model=folder / "train", clinical=own_table
+    )
+    bags, table = laboratory(600, seed=2)
+    for clinical in (table, table.drop(columns="age")):
+        before, after = (
+            histomsi.predict(bags, tmp_path / "p", model=model, clinical=clinical)
+            for model in (folder / "train", tmp_path / "new")
+        )
+        assert before.evaluation.metrics["msi"]["sensitivity"].value < 0.8
+        assert after.evaluation.metrics["msi"]["sensitivity"].value == pytest.approx(0.95, abs=0.05)
+        assert after.predictions["msi_score"].mean() == pytest.approx(1 / 3, abs=0.05)
+    assert "not validated" not in after.report.read_text()
+    assert "show a sensitivity of at least" in result.report.read_text()
+    again = histomsi.predict(own_bags, tmp_path / "q", model=result.model, clinical=own_table)
+    assert again.predictions["in_training"].all()
+    assert again.evaluation is None
+    assert "not validated" in histomsi.predict(own_bags, tmp_path / "q", model=folder / "train").report.read_text()
+
+
+def test_the_sensitivity_shown_comes_from_cases_that_did_not_set_the_threshold(runs, tmp_path):
+    folder, _, table = runs
+    result = histomsi.calibrate(folder / "local", tmp_path, model=folder / "train", clinical=table, sensitivity=0.999)
+    calibration = result.model.predictors["msi"].combined
+    assert calibration.caught < calibration.positives == 80  # the lowest positive is missed when it is held out
+
+
+def test_refusals(runs, tmp_path):
+    folder, _, table = runs
+    model = folder / "train"
+    with pytest.raises(InputError, match="another model"):
+        histomsi.calibrate(folder / "local", tmp_path, clinical=table)
+    with pytest.raises(InputError, match="cross-validation"):
+        histomsi.calibrate(folder / "train", tmp_path, model=model, clinical=table)
+    with pytest.raises(InputError, match="4 positive"):
+        histomsi.calibrate(folder / "local", tmp_path, model=model, clinical=table[:12])
+    with pytest.raises(InputError, match="would overwrite"):
+        histomsi.calibrate(folder / "local", model, model=model, clinical=table)
+    with pytest.raises(InputError, match="between 0 and 1"):
+        histomsi.calibrate(folder / "local", tmp_path, model=model, clinical=table, sensitivity=95)
