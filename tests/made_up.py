@@ -46,13 +46,13 @@ def save_svs(path, image, mpp=MPP):
     return save_tiff(path, image, None, compression="jpeg", description=description)
 
 
-def spoil_tiles(path, indices):
+def spoil_tiles(path, indices, spared=0):
     with tifffile.TiffFile(path) as file:
         places = [(file.pages[0].dataoffsets[index], file.pages[0].databytecounts[index]) for index in indices]
     with path.open("r+b") as file:
         for offset, size in places:
-            file.seek(offset)
-            file.write(bytes(size))
+            file.seek(offset + int(size * spared))
+            file.write(bytes(size - int(size * spared)))
 
 
 class MeanColour:

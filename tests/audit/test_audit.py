@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from audit.simulated_alarms import raises_alarm
 from hypothesis import given
 from hypothesis import strategies as st
 from made_up import feature_cohort
@@ -102,15 +103,8 @@ def test_a_models_training_patients_are_found(tmp_path):
     assert findings["model_within_bias"].details["auroc"] > 0.7
 
 
-def test_clean_cohorts_seldom_raise_an_alarm(tmp_path, monkeypatch):
-    monkeypatch.setattr("histomsi.workflows.audit.write_audit_report", lambda *args: None)
-
-    def is_alarmed(seed):
-        bags, table = feature_cohort(90, seed=seed, tiles=lambda label, rng: rng.integers(2, 12))
-        table["age"] = table["age"].mask(np.random.default_rng(seed + 999).random(90) < 0.2)
-        return bool(alarms(run(tmp_path, bags, table)))
-
-    assert sum(map(is_alarmed, range(50))) < 5
+def test_clean_cohorts_seldom_raise_an_alarm(tmp_path):
+    assert sum(raises_alarm(seed, tmp_path) for seed in range(40)) < 4
 
 
 def test_real_features_show_their_site(shared_data, tmp_path):

@@ -108,9 +108,10 @@ def test_a_slide_without_a_pyramid_is_read_in_small_blocks():
 
 @pytest.mark.parametrize("save", [save_svs, lambda path, image: save_tiff(path, image, compression="jpeg")])
 class TestDamage:
-    def test_one_bad_tile_is_skipped_and_counted(self, tmp_path, save):
+    @pytest.mark.parametrize("spared", [0, 0.5])
+    def test_one_bad_tile_is_skipped_and_counted(self, tmp_path, save, spared):
         path = save(tmp_path / "a.svs", section(8, 8, margin=0))
-        spoil_tiles(path, [14 * 2 + 2])  # pixels 256 to 384, inside one of our tiles
+        spoil_tiles(path, [14 * 2 + 2], spared)  # pixels 256 to 384, inside one of our tiles
         tiles = extract(path, tmp_path / "store")
         assert len(tiles.kept) == len(tiles.features()) == 63
         assert [256, 256] not in tiles.layout.corners[tiles.kept].round().tolist()

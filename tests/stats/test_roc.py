@@ -130,3 +130,8 @@ def test_positives_needed_is_the_fewest_that_can_show_the_sensitivity(sensitivit
 def test_too_few_positives_put_no_floor_under_the_specificity(positives, bounded):
     labels = np.repeat([0, 1], [100, positives])
     assert (specificity_at_sensitivity(labels, np.arange(len(labels))).low > 0) == bounded
+
+
+def test_perfect_separation_has_the_exact_bound_of_the_smaller_class():
+    labels = np.repeat([1, 0], [36, 206])
+    assert auroc_interval(labels, labels).low == pytest.approx(0.025 ** (1 / 36))

@@ -98,13 +98,14 @@ def test_a_score_is_the_same_from_the_slide_its_tiles_or_its_features_and_in_any
     slide, model = demo / "synthetic-cohort/new/synthetic-38.tiff", demo / "training"
     histomsi.tile(slide, tmp_path / "tiles", keep="all", field_um=[256, 300])
     histomsi.tile(slide, tmp_path / "stained", keep="all", stain="macenko")
-    histomsi.embed(tmp_path / "tiles", tmp_path / "features", encoder="dinov2-small-mid", keep="all")
-    expected = pd.read_csv(demo / "predictions.csv").set_index("patient")["msi_image_score"]["synthetic-38"]
+    histomsi.embed(tmp_path / "tiles", tmp_path / "features", encoder="dinov2-small-mid", keep="all", precision="fp32")
+    together = histomsi.predict(slide.parent, tmp_path / "all", model=model, precision="fp32").predictions
+    expected = together["msi_score"][1]
     for source in (slide, tmp_path / "tiles", tmp_path / "stained", tmp_path / "features"):
-        (row,) = histomsi.predict(source, tmp_path / "out", model=model, workers=1).predictions.to_dict("records")
-        assert (row["patient"], row["msi_score"]) == ("synthetic-38", pytest.approx(expected, abs=1e-5))
-    exact = histomsi.predict(slide, tmp_path / "out", model=model, precision="fp32").predictions["msi_score"][0]
-    assert exact == pytest.approx(expected, abs=0.02)
+        alone = histomsi.predict(source, tmp_path / "out", model=model, precision="fp32", workers=1).predictions
+        assert (alone["patient"][0], alone["msi_score"][0]) == ("synthetic-38", pytest.approx(expected, abs=1e-6))
+    fastest = pd.read_csv(demo / "predictions.csv")["msi_image_score"]
+    assert np.abs(fastest - together["msi_score"]).max() < 0.02
 
 
 def test_features_are_in_stamps_layout_and_the_wrong_ones_are_refused(demo, tmp_path):

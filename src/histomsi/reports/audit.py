@@ -55,7 +55,7 @@ def _entry(finding: Finding) -> dict[str, Any]:
 def _label_plot(data: LabelPlot, finding: Finding) -> Figure:
     name, target = plot_text(str(finding.column)), plot_text(str(finding.target))
     if is_numeric(data.values):
-        figure, axes = new_plot(name, target, SIZE)
+        figure, axes = new_plot(name, target, (SIZE[0], 1.8))
         rng = np.random.default_rng(0)
         for label, colour in enumerate((BLUE, ORANGE)):
             values = rng.permutation(data.values[data.labels == label].to_numpy())[:MOST_DOTS]
@@ -64,7 +64,7 @@ def _label_plot(data: LabelPlot, finding: Finding) -> Figure:
         return figure
     counts = data.labels.groupby(data.values).agg(["sum", "size"]).nlargest(MOST_CATEGORIES, "size")
     counts = counts.loc[(counts["sum"] / counts["size"]).sort_values().index]
-    figure, axes = new_plot(f"Share positive for {target}", name, SIZE)
+    figure, axes = new_plot(f"Share positive for {target}", "", (SIZE[0], min(0.8 + 0.25 * len(counts), SIZE[1])))
     shares, lows, highs = np.array([list(vars(clopper_pearson(*row)).values()) for row in counts.to_numpy()]).T
     axes.hlines(range(len(counts)), lows, highs, color=BLUE, linewidth=1, alpha=0.5)
     axes.plot(shares, range(len(counts)), "o", ms=4)

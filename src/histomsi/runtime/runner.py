@@ -98,7 +98,7 @@ def choose_precision(
 def disagreement(features: np.ndarray, reference: np.ndarray, score_shift: ScoreShift | None) -> str | None:
     """How features differ too much from their fp32 reference, or None if they agree."""
     if not np.isfinite(features).all():
-        return "gives no finite result"
+        return "fails or gives no finite result"
     lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(reference, axis=1)
     cosine = float(np.mean((features * reference).sum(axis=1) / np.maximum(lengths, 1e-12)))
     if cosine < MIN_MEAN_COSINE:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import cv2
 import numpy as np
 import openslide
 from PIL import Image
@@ -47,7 +48,9 @@ def open_pyramid(path: Path) -> Pyramid:
 def on_white(image: Image.Image) -> np.ndarray:
     if not image.has_transparency_data:
         return np.asarray(image.convert("RGB"))
-    image = image.convert("RGBA")
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    if (pixels := np.asarray(image))[..., 3].min() == 255:  # nearly always, and five times as fast
+        return cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
     glass = Image.new("RGB", image.size, "white")
     glass.paste(image, mask=image)
     return np.asarray(glass)

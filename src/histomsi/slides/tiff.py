@@ -72,6 +72,9 @@ class TiffPyramid:
             with self._file.filehandle.lock:
                 self._file.filehandle.seek(page.dataoffsets[index])
                 stored = self._file.filehandle.read(page.databytecounts[index])
+            # The JPEG decoder would paint the lost part of a tile grey without a word.
+            if page.compression == tifffile.COMPRESSION.JPEG and b"\xff\xd9" not in stored:
+                raise DamagedPixels("a JPEG tile has no end")
             try:
                 planes.append(page.decode(stored, index, jpegtables=page.jpegtables)[0][0])
             except (ValueError, RuntimeError) as error:  # each codec has its own kind of RuntimeError

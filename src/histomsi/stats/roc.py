@@ -86,7 +86,9 @@ def auroc_interval(labels: ArrayLike, scores: ArrayLike) -> Estimate:
         variance = ((squares + UNSEEN_PATIENT * (extreme - centre) ** 2) / (padded * (padded - 1))).sum()
         return float(expit(logit(centre) + z * math.sqrt(variance) / (centre * (1 - centre))))
 
-    return Estimate(value, bound(0.0, -Z), bound(1.0, Z))
+    # Near 0 and 1 the logit scale overshoots. An AUROC varies no more than a share of the smaller class would.
+    widest = clopper_pearson(value * sizes.min(), sizes.min())
+    return Estimate(value, max(bound(0.0, -Z), widest.low), min(bound(1.0, Z), widest.high))
 
 
 def mean_auroc(aurocs: Sequence[Estimate], *, independent: bool = True) -> Estimate:
