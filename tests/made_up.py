@@ -37,7 +37,11 @@ def save_tiff(path, image, mpp=MPP, levels=(1,), **options):
         for downsample in levels:
             scale = {"resolution": (1e4 / mpp / downsample,) * 2, "resolutionunit": "centimeter"} if mpp else {}
             pixels = cv2.resize(image, None, fx=1 / downsample, fy=1 / downsample, interpolation=cv2.INTER_AREA)
-            writer.write(pixels, subfiletype=int(downsample > 1), **{"tile": (128, 128), "photometric": "rgb", "metadata": None} | scale | options)
+            writer.write(
+                pixels,
+                subfiletype=int(downsample > 1),
+                **{"tile": (128, 128), "photometric": "rgb", "metadata": None} | scale | options,
+            )
     return path
 
 

@@ -51,8 +51,10 @@ class Arrays:
         return cls(arrays, json.loads(metadata["histomsi"]))
 
 
-def load_or_make(path: Path, make: Callable[[], Arrays]) -> Arrays:
-    if (found := Arrays.load(path)) is None:
+def load_or_make(
+    path: Path, make: Callable[[], Arrays], is_stale: Callable[[Arrays], bool] = lambda _: False
+) -> Arrays:
+    if (found := Arrays.load(path)) is None or is_stale(found):
         found = make()
         found.save(path)
     return found

@@ -1,11 +1,14 @@
 """Writing files so that a killed run leaves the old file or the new one, never half of either."""
 
 import json
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+ABANDONED_AFTER_SECONDS = 600
 
 
 @contextmanager
@@ -20,13 +23,21 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def remove_leftovers(folder: Path) -> None:
+    """Delete what a killed run was writing. A newer file may belong to a run that is still going."""
+    for partial in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        with suppress(FileNotFoundError):
+            if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+                partial.unlink()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as partial:
         partial.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:

@@ -19,7 +19,7 @@ def raises_alarm(seed, out):
     bags, table = feature_cohort(patients, seed=seed, sites=sites, tiles=lambda label, rng: rng.integers(2, 12))
     table["age"] = table["age"].mask(rng.random(patients) < 0.2)
     table["scanner"] = rng.choice(["A", "B"], patients)
-    with mock.patch("histomsi.workflows.audit.write_audit_report"):
+    with mock.patch("histomsi.reports.audit.write_audit_report"):
         findings = histomsi.audit(bags, out, clinical=table, target="msi").findings
     return any(finding.severity != "ok" for finding in findings)
 

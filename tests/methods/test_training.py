@@ -237,3 +237,10 @@ def test_evidence_is_never_turned_round():
     calibration = Calibration.fit(np.random.default_rng(0).normal(-labels), np.empty((100, 0)), labels, 0.95)
     low, high = calibration.probabilities(Evidence(np.array([-1, 1]), np.zeros(2))).score
     assert expit(logit(low) + 0.2) > high > low
+
+
+def test_a_test_patients_duplicate_stays_out_of_the_saved_model(tmp_path):
+    bags, table = feature_cohort(60)
+    bags["0-001"] = bags["0-058"]
+    model = train(tmp_path, bags, table.assign(set=np.where(table.index < 40, "train", "test")), split="set").model
+    assert not histomsi.predict(bags, tmp_path / "p", model=model).predictions["in_training"][40:].any()

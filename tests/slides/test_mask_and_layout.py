@@ -134,10 +134,10 @@ def test_stray_tumour_tiles_on_a_large_slide_are_not_a_tumour_but_a_small_focus_
     layout = grid(30)
     strays = np.random.default_rng(0).random(900) < 0.1
     with pytest.raises(RegionError, match="scattered"):
-        require_tumour(layout, as_tissue(strays), 10)
+        require_tumour(layout, as_tissue(strays), np.arange(900), 10)
     with pytest.raises(RegionError, match="9 of 900"):
-        require_tumour(layout, as_tissue((layout.cells() < 3).all(axis=1)), 10)
-    assert require_tumour(layout, as_tissue((layout.cells() < 4).all(axis=1)), 10) is None
+        require_tumour(layout, as_tissue((layout.cells() < 3).all(axis=1)), np.arange(900), 10)
+    assert require_tumour(layout, as_tissue((layout.cells() < 4).all(axis=1)), np.arange(900), 10) is None
 
 
 def test_other_fields_take_their_class_by_area():

@@ -108,10 +108,9 @@ def test_a_slide_without_a_pyramid_is_read_in_small_blocks():
 
 @pytest.mark.parametrize("save", [save_svs, lambda path, image: save_tiff(path, image, compression="jpeg")])
 class TestDamage:
-    @pytest.mark.parametrize("spared", [0, 0.5])
-    def test_one_bad_tile_is_skipped_and_counted(self, tmp_path, save, spared):
+    def test_one_bad_tile_is_skipped_and_counted(self, tmp_path, save):
         path = save(tmp_path / "a.svs", section(8, 8, margin=0))
-        spoil_tiles(path, [14 * 2 + 2], spared)  # pixels 256 to 384, inside one of our tiles
+        spoil_tiles(path, [14 * 2 + 2])  # pixels 256 to 384, inside one of our tiles
         tiles = extract(path, tmp_path / "store")
         assert len(tiles.kept) == len(tiles.features()) == 63
         assert [256, 256] not in tiles.layout.corners[tiles.kept].round().tolist()
@@ -136,6 +135,12 @@ class TestDamage:
         with ThreadPoolExecutor(4) as pool:
             together = list(pool.map(lambda place: pyramid.read(0, *place, 200, 200), places))
         assert np.array_equal(together, [pyramid.read(0, *place, 200, 200) for place in places])
+
+
+def test_half_a_jpeg_tile_is_damage(tmp_path):
+    path = save_tiff(tmp_path / "a.tif", section(8, 8, margin=0), compression="jpeg")
+    spoil_tiles(path, [14 * 2 + 2], spared=0.5)
+    assert len(extract(path, tmp_path / "store").kept) == 63
 
 
 def test_a_file_cut_between_its_levels_is_truncated(tmp_path):

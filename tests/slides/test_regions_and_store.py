@@ -8,7 +8,7 @@ from made_up import MeanColour, extract, save_tiff, section
 from PIL import Image
 
 from histomsi.errors import InputError, RegionError
-from histomsi.slides.fingerprints import alike_within, any_alike, tile_fingerprints
+from histomsi.slides.fingerprints import FingerprintIndex, tile_fingerprints
 from histomsi.slides.regions import find_regions
 from histomsi.slides.sources import Reading
 from histomsi.slides.synthetic import probe_tiles
@@ -133,6 +133,5 @@ def test_fingerprints_survive_saving_again_and_tell_tiles_apart():
     copies = [cv2.imdecode(cv2.imencode(".jpg", cv2.resize(tile, (300, 300)), [1, 70])[1], 1) for tile in tiles[:8]]
     blank = np.full((2, 224, 224, 3), 240, np.uint8)
     prints = np.concatenate([tile_fingerprints(group) for group in (tiles, copies, blank)])
-    assert alike_within(prints).tolist() == [[index, 32 + index] for index in range(8)]
-    assert any_alike(prints[32:33], prints[:32])
-    assert not any_alike(prints[32:], np.concatenate([prints[8:32], prints[40:]]))
+    pairs = FingerprintIndex(prints).matches(prints)
+    assert pairs[pairs[:, 0] < pairs[:, 1]].tolist() == [[index, 32 + index] for index in range(8)]

@@ -64,3 +64,22 @@ def test_refusals(runs, tmp_path):
         histomsi.calibrate(folder / "local", model, model=model, clinical=table)
     with pytest.raises(InputError, match="between 0 and 1"):
         histomsi.calibrate(folder / "local", tmp_path, model=model, clinical=table, sensitivity=95)
+
+
+def test_the_new_model_keeps_the_preprocessing_that_it_was_calibrated_with(runs, tmp_path):
+    folder, bags, table = runs
+    histomsi.predict(bags, tmp_path / "p", model=folder / "train", stain="none", keep=["TUM", "MUC"])
+    model = histomsi.calibrate(tmp_path / "p", tmp_path / "new", model=folder / "train", clinical=table).model
+    assert (model.card.recipe.stain, model.card.recipe.keep) == ("none", ("MUC", "TUM"))
+    new, _ = laboratory(3, seed=4)
+    assert "not validated" not in histomsi.predict(new, tmp_path / "p", model=model).report.read_text()
+    assert "not validated" in histomsi.predict(new, tmp_path / "p", model=model, keep="all").report.read_text()
+
+
+def test_copies_of_a_case_count_once(runs, tmp_path):
+    folder, bags, table = runs
+    names = list(bags)
+    copies = {name: bags[names[index % 6]] for index, name in enumerate(names)}
+    assert "same tissue" in " ".join(histomsi.predict(copies, tmp_path / "p", model=folder / "train").record.notes)
+    with pytest.raises(InputError, match="2 positive"):
+        histomsi.calibrate(tmp_path / "p", tmp_path / "new", model=folder / "train", clinical=table)

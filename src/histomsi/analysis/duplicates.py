@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from histomsi.analysis.findings import Finding
 from histomsi.cohort.text import counted, listing
 from histomsi.slides.bags import Bag
-from histomsi.slides.fingerprints import alike_within
+from histomsi.slides.fingerprints import FingerprintIndex
 
 MAX_COMPARED_TILES = 1_000_000
 FEWEST_PER_REGION = 64
@@ -27,9 +27,14 @@ class Overlap:
 
 def shared_tiles(bags: Sequence[Bag]) -> list[Overlap]:
     most = max(MAX_COMPARED_TILES // sum(len(bag.regions) for bag in bags), FEWEST_PER_REGION)
-    prints = [bag.fingerprints(most) for bag in bags]
-    owners = np.repeat(np.arange(len(bags)), [len(rows) for rows in prints])
-    tiles = alike_within(np.concatenate(prints))
+    return shared_fingerprints([bag.fingerprints(most) for bag in bags])
+
+
+def shared_fingerprints(prints: Sequence[np.ndarray]) -> list[Overlap]:
+    """The pairs of patients who share tiles, given each one's fingerprints. Those who share most come first."""
+    owners = np.repeat(np.arange(len(prints)), [len(rows) for rows in prints])
+    everything = np.concatenate(prints)
+    tiles = np.sort(FingerprintIndex(everything).matches(everything))
     tiles = tiles[owners[tiles[:, 0]] != owners[tiles[:, 1]]]
     # A tile counts once for each other patient who has it.
     copies = np.unique(np.column_stack([tiles[:, 0], owners[tiles[:, 1]]]), axis=0)
@@ -63,6 +68,6 @@ def duplicate_finding(bags: Sequence[Bag], overlaps: Sequence[Overlap]) -> Findi
     message = (
         f"The same tissue appears under two patients in {counted(len(overlaps), 'case')}: "
         f"{listing(named, quote=False)}. One of each pair has the wrong slide or a second id: correct or remove it. "
-        "Until then, train keeps each pair in one fold."
+        "Until then, figures count that tissue twice, though train never learns from one of a pair to test the other."
     )
     return Finding("duplicate", None, len(overlaps), "danger", message, measure=measure, details={"pairs": pairs})

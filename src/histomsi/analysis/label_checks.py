@@ -15,6 +15,7 @@ from histomsi.stats.association import category_association, number_association
 
 FEWEST_PER_CLASS = 3
 FEWEST_GAPS = 3
+MOST_PERMUTATIONS = 50_000
 MOST_NUMBERED_CATEGORIES = 12
 STRONG = 0.8
 GIVES_AWAY = 0.9
@@ -99,7 +100,8 @@ def check_suspect(suspect: Suspect, labels: pd.Series, alpha: float, seed: int) 
             f"{suspect.subject} wasn't tested: it covers {positives} {target} positives and {negatives} negatives."
         )
         return Finding(suspect.kind, suspect.name, None, "ok", message, target, "AUROC")
-    permutations = int(min(max(10 / alpha, 1999), 50_000))
+    alpha = max(alpha, 2 / MOST_PERMUTATIONS)  # or a very wide table could raise no alarm at all
+    permutations = int(np.clip(10 / alpha, 1999, MOST_PERMUTATIONS))
     if is_numeric(values):
         auroc, p = number_association(values.to_numpy(float), labels.to_numpy(), permutations, seed)
     else:

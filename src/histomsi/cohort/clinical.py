@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Self
 
 import pandas as pd
@@ -123,18 +124,28 @@ class ClinicalTable:
         """The patient of each of these slides or folders that a slide column lists."""
         index = SlideIndex(cell for header in slide_headers(self.columns) for cell in self._rows[header].items())
         patient_on = self._owners.to_dict()
-        owners = {}
+        owners: dict[str, str] = {}
+        claimed: dict[tuple[int, str], str] = {}
         for name in names:
             lines = index.lines_of(name)
             patients = {patient_on[line]: line for line in lines if patient_on[line]}
             if len(patients) > 1:
                 places = listing((f"{patient!r} (line {line})" for patient, line in patients.items()), quote=False)
                 raise InputError(f"Slide {name!r} is under several patients in {self.name}: {places}. Keep one.")
+            for line in lines:
+                other = claimed.setdefault((line, PurePath(name).name), name)
+                if other != name and not tcga_patient(name):
+                    raise InputError(
+                        f"Line {line} of {self.name} could be {other} or {name}. Write each slide's folder too."
+                    )
             if patients:
                 owners[name] = next(iter(patients))
             elif lines:
                 raise InputError(f"Slide {name!r} has no patient on line {lines[0]} of {self.name}. Fill it in.")
         return owners
+
+    def patients_with_slides(self) -> set[str]:
+        return set(self._owners[self._rows[slide_headers(self.columns)].ne("").any(axis=1)])
 
     def _candidates(self, name: str) -> list[str]:
         return columns_named(self._rows, name) or [

@@ -40,7 +40,9 @@ _LOCATION_HEADER = re.compile(r"location|locali[sz]ation|lokalisation|site|anato
 _OTHER_LESION_HEADER = re.compile(r"metasta|recurren|relapse|polyp|second|previous|prior")
 _LEGEND = re.compile(r"(\d)\s*[=:]\s*([^\W\d]+)")
 
-_AGE = re.compile(r"(>=|≥|>)?\s*(-?\d+(?:[.,]\d+)?)\s*(?:y|yo|yrs?|years?(?: old)?)?\.?\s*(\+|or (?:older|over))?")
+_AGE = re.compile(
+    r"(>=|≥|>)?\s*(-?\d+(?:[.,]\d+)?(?:e[+-]?\d{1,2})?)\s*(?:y|yo|yrs?|years?(?: old)?)?\.?\s*(\+|or (?:older|over))?"
+)
 _SEXES = {
     "female": value_keys("F, female, woman, women, W, weiblich, femme"),
     "male": value_keys("M, male, man, men, männlich, homme"),

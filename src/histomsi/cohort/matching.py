@@ -5,6 +5,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 
 from histomsi.cohort.ids import tcga_patient, tcga_slide
 from histomsi.cohort.text import listing
@@ -50,23 +52,37 @@ class SlideIndex:
     """Finds the lines of a table that name a slide, with or without its folders and suffix."""
 
     def __init__(self, cells: Iterable[tuple[int, str]]) -> None:
-        self._lines: dict[tuple[int, str], list[int]] = defaultdict(list)
+        self._lines: dict[tuple[int, str], list[tuple[int, list[str]]]] = defaultdict(list)
+        self._parents: set[str] = set()
         for line, cell in cells:
             # A cell may list several slides, and a slide's own name may contain a comma.
             for name in {cell, *(part.strip() for part in re.split(r"[;,|\n]", cell))} - {""}:
-                for strictness, spelling in enumerate(_slide_spellings(name)):
-                    self._lines[strictness, spelling].append(line)
-                if barcode := tcga_slide(name):
-                    self._lines[-1, barcode].append(line)
+                self._parents.update(_folders(name)[:1])
+                for key in _slide_keys(name):
+                    self._lines[key].append((line, _folders(name)))
 
     def lines_of(self, name: str) -> list[int]:
-        keys = [*enumerate(_slide_spellings(name)), (-1, tcga_slide(name) or "")]
-        return next((sorted(set(self._lines[key])) for key in keys if key in self._lines), [])
+        """A table's folders may be another machine's, so they count only where they tell slides apart."""
+        found = next((self._lines[key] for key in _slide_keys(name) if key in self._lines), [])
+        folders = _folders(name)
+        depths = [sum(takewhile(bool, map(eq, folders, listed))) for _, listed in found]
+        if any(depths):
+            found = [entry for entry, depth in zip(found, depths, strict=True) if depth == max(depths)]
+        elif folders and folders[0] in self._parents:
+            found = [(line, listed) for line, listed in found if not listed]
+        return sorted({line for line, _ in found})
 
 
-def _slide_spellings(name: str) -> tuple[str, str]:
-    stem = _FILE_SUFFIXES.sub("", re.split(r"[/\\]", name.rstrip("/\\"))[-1])
-    return stem, _caseless(stem)
+def _slide_keys(name: str) -> list[tuple[int, str]]:
+    """From the strictest spelling to the loosest."""
+    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+    stem = _FILE_SUFFIXES.sub("", last)
+    return [(index, key) for index, key in enumerate([stem, _caseless(stem), tcga_slide(last)]) if key]
+
+
+def _folders(name: str) -> list[str]:
+    """The nearest first."""
+    return [_caseless(part) for part in re.split(r"[/\\]", name.rstrip("/\\"))[-2::-1] if part.strip(".")]
 
 
 def _caseless(name: str) -> str:

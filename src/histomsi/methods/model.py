@@ -1,12 +1,12 @@
 """A trained model: all that is needed to predict, and its file."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from histomsi.arrays import digest, prefixed
 from histomsi.cohort.labels import LabelCoding
@@ -19,6 +19,7 @@ from histomsi.methods.recipe import Recipe
 from histomsi.methods.recognition import FamiliarTissue, KnownPatients
 from histomsi.networks.encoders import ENCODERS, WEIGHTS
 from histomsi.runtime.model_file import read_model_file, write_model_file
+from histomsi.settings import validated
 
 STARTER_MODEL = WEIGHTS / "msi.safetensors"
 KIND = "patient model"
@@ -31,7 +32,11 @@ class Predictor:
 
     scorer: Scorer
     image: Calibration
-    combined: Calibration | None  # with the clinical variables
+    combined: Calibration | None = None  # with the clinical variables
+
+    @property
+    def calibrations(self) -> list[Calibration]:
+        return [self.image, self.combined] if self.combined else [self.image]
 
     def predict(self, evidence: Evidence, clinical: np.ndarray) -> dict[str, np.ndarray]:
         """The target's columns of predictions.csv, without its name in front."""
@@ -67,6 +72,7 @@ class ModelCard(BaseModel, frozen=True):
     about: str = ""
     recipe: Recipe
     encoder_identity: str | None  # None for a model of plain arrays, which can't score pixels
+    tissue_filter: str | None = None  # the identity of the filter that shipped when it was trained
     clinical: ClinicalCoding
     targets: dict[str, TargetCard]
     fp32_only: bool = False  # a lower precision moved its scores on the training tiles
@@ -81,15 +87,27 @@ class Model:
 
     @property
     def id(self) -> str:
-        """Changes whenever the scores or calls would."""
-        return "m-" + digest(self._calibrations())[:12]
+        """A hash of what was fitted, then the stain method and the tissue that is kept."""
+        fitted = [(c.coefficients, c.threshold) for p in self.predictors.values() for c in p.calibrations]
+        return f"m-{digest(fitted)[:12]} {self.card.recipe.stain} {'+'.join(self.card.recipe.keep)}"
+
+    def with_preprocessing(self, **changes: object) -> "Model":
+        """The model on other tiles or another stain, for which no laboratory has calibrated it."""
+        recipe = validated(Recipe, self.card.recipe.model_dump() | changes)
+        if recipe == self.card.recipe:
+            return self
+        predictors = {
+            target: Predictor(p.scorer, *(part.model_copy(update={"local": False}) for part in p.calibrations))
+            for target, p in self.predictors.items()
+        }
+        return replace(self, card=self.card.model_copy(update={"recipe": recipe}), predictors=predictors)
 
     def score_shift(self, features: np.ndarray, reference: np.ndarray) -> float:
         """The most that a patient's score could move if these tiles had `features` in place of `reference`."""
         return score_shift(list(self.predictors.values()), features, reference)
 
     def save(self, path: str | Path) -> None:
-        arrays = prefixed("known.", vars(self.known)) | prefixed("familiar.", vars(self.familiar))
+        arrays = prefixed("known.", self.known.arrays()) | prefixed("familiar.", vars(self.familiar))
         for index, predictor in enumerate(self.predictors.values()):
             arrays |= prefixed(f"target{index}.", predictor.scorer.arrays())
         description = {"card": self.card.model_dump(mode="json"), "calibrations": self._calibrations()}
@@ -100,7 +118,11 @@ class Model:
         """The model in a file or in a run's folder. With no path, the starter MSI model."""
         path = STARTER_MODEL if path is None else Path(path).expanduser()
         contents = read_model_file(path / "model.safetensors" if path.is_dir() else path, KIND)
-        card = ModelCard(**contents.header["card"])
+        try:
+            card = ModelCard(**contents.header["card"])
+        except ValidationError as error:
+            writer = contents.header["written_by"]
+            raise InputError(f"{path} uses a method or setting of histomsi {writer}. Upgrade to open it.") from error
         encoder = ENCODERS.get(card.recipe.encoder)
         if card.encoder_identity and card.encoder_identity != (encoder and encoder.identity):
             raise InputError(f"{path} needs an encoder, {card.recipe.encoder}, that this histomsi lacks. Upgrade it.")
@@ -124,8 +146,7 @@ def score_shift(predictors: Sequence[Predictor], features: np.ndarray, reference
     return max(
         abs(predictor.scorer.score_bag(features)[0] - predictor.scorer.score_bag(reference)[0]) * calibration.slope / 4
         for predictor in predictors
-        for calibration in (predictor.image, predictor.combined)
-        if calibration
+        for calibration in predictor.calibrations
     )
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from histomsi.cohort.ids import tcga_patient
 from histomsi.errors import RegionError
 from histomsi.slides.bags import Bag
-from histomsi.slides.fingerprints import any_alike
+from histomsi.slides.fingerprints import FingerprintIndex
 
 REMEMBERED_TILES = 32
 # Times the distance of the training cohort's 99th centile. Other laboratories' tumours lie within it.
@@ -42,7 +43,14 @@ class KnownPatients:
         return bool(np.isin(_barcode_hashes(names), self.barcodes).any())
 
     def __contains__(self, bag: Bag) -> bool:
-        return self.has_barcode(_names(bag)) or any_alike(bag.fingerprints(), self.tiles)
+        return self.has_barcode(_names(bag)) or len(self._index.matches(bag.fingerprints())) > 0
+
+    @cached_property
+    def _index(self) -> FingerprintIndex:
+        return FingerprintIndex(self.tiles)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"tiles": self.tiles, "barcodes": self.barcodes}
 
 
 @dataclass(frozen=True)

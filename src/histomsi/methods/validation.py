@@ -71,6 +71,6 @@ def require_both_classes(target: str, labels: np.ndarray) -> None:
     positives, negatives = int(np.sum(labels == 1)), int(np.sum(labels == 0))
     if min(positives, negatives) < FEWEST_PER_CLASS:
         raise InputError(
-            f"Training for {target} needs {FEWEST_PER_CLASS} patients of each class, also without each fold. "
-            f"It has {positives} positive and {negatives} negative with usable images. Add patients, or give --folds 0."
+            f"Learning {target} needs {FEWEST_PER_CLASS} patients of each class, also with any fold held out. "
+            f"It has {positives} positive and {negatives} negative with usable images. Add patients."
         )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from histomsi.arrays import digest
+from histomsi.errors import InputError
 from histomsi.networks.encoders import DINOV2_SMALL, WEIGHTS, Encoder
 from histomsi.runtime.model_file import read_model_file, write_model_file
 from histomsi.runtime.network import Network
@@ -57,7 +58,14 @@ class TissueHead:
 
     @classmethod
     def load(cls, path: Path = STARTER_FILTER) -> "TissueHead":
-        return cls(**read_model_file(path, KIND).arrays)
+        contents = read_model_file(path, KIND)
+        if (contents.header["network"], tuple(contents.header["classes"])) != (QUARTERS.key, TISSUE_CLASSES):
+            raise InputError(f"{path} was made for another network or other classes. Reinstall histomsi.")
+        return cls(**contents.arrays)
+
+    @property
+    def identity(self) -> str:
+        return digest(self.bias.tolist(), self.priors.tolist())
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ class TissueFilter:
 
     @property
     def key(self) -> str:
-        return digest(self.runner.key, self.head.bias.tolist(), self.head.priors.tolist())
+        return digest(self.runner.key, self.head.identity)
 
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
         return self.head.tiles(self.runner(tiles))

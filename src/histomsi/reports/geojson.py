@@ -1,5 +1,6 @@
 """Scored tiles for QuPath."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,20 @@ import numpy as np
 from histomsi.files import write_json
 from histomsi.slides.bags import RegionTiles
 from histomsi.slides.tissue import TISSUE_CLASSES
+
+MARK = {"generator": "histomsi"}
+
+
+def geojson_path(out: Path, region: str) -> Path:
+    return out / f"{region}.geojson"
+
+
+def is_others_geojson(path: Path) -> bool:
+    """Users keep their own annotations under the same name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return not file.read(64).startswith(json.dumps(MARK).removesuffix("}").encode())
 
 
 def write_tile_geojson(path: Path, tiles: RegionTiles, scores: Mapping[str, np.ndarray]) -> None:
@@ -26,4 +41,4 @@ def write_tile_geojson(path: Path, tiles: RegionTiles, scores: Mapping[str, np.n
         features.append(
             {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
         )
-    write_json(path, {"type": "FeatureCollection", "features": features}, indent=None)
+    write_json(path, {**MARK, "type": "FeatureCollection", "features": features}, indent=None)

@@ -41,7 +41,11 @@ def write_page(path: Path, template: str, **context: Any) -> None:
 def evaluation_context(evaluation: "Evaluation | None", out: Path) -> dict[str, Any] | None:
     """Write an evaluation's files, or clear away an earlier run's if there is none."""
     if evaluation is None:
-        for stale in (out / "metrics.json", out / "evaluation.json"):
+        if not (out / "evaluation.json").exists():
+            return None
+        kinds = ("roc", "precision_recall", "calibration", "scores", "correlations")
+        plots = [path for kind in kinds for path in out.glob(f"figures/*_{kind}.svg")]
+        for stale in (*plots, out / "metrics.json", out / "evaluation.json"):
             stale.unlink(missing_ok=True)
         return None
     from histomsi.reports.evaluation import write_evaluation  # plotting is slow to import

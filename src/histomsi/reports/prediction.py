@@ -12,12 +12,13 @@ import pandas as pd
 
 from histomsi.analysis.evaluation import Evaluation
 from histomsi.analysis.target_evaluation import is_msi
+from histomsi.arrays import digest
 from histomsi.errors import RegionError
 from histomsi.files import write_bytes
 from histomsi.methods.model import Model
 from histomsi.progress import progress
 from histomsi.reports import pictures
-from histomsi.reports.geojson import write_tile_geojson
+from histomsi.reports.geojson import geojson_path, write_tile_geojson
 from histomsi.reports.page import evaluation_context, write_page
 from histomsi.slides.bags import Bag, RegionTiles
 from histomsi.slides.pyramid import DamagedPixels
@@ -111,15 +112,15 @@ def _export_region(out: Path, model: Model, tiles: RegionTiles, scores: Mapping[
     shown, name = ShownRegion(tiles), tiles.region.name
     drawn = {stem: (caption, picture) for stem, caption, picture in _maps(model, tiles, scores)}
     # What an earlier run drew must not pass for this one's.
-    for stem in {"mask", "tissue", *map(_heatmap_stem, model.predictors)} - set(drawn):
+    for stem in {"mask", "tissue", *map(_heatmap_stem, model.predictors)} - set(drawn) if tiles.region.path else ():
         (out / "previews" / f"{name}_{stem}.jpg").unlink(missing_ok=True)
     for stem, (caption, picture) in drawn.items():
         write_bytes(out / "previews" / f"{name}_{stem}.jpg", picture)
         shown.maps[caption] = picture
     if scores and tiles.layout.geometry:
-        write_tile_geojson(out / f"{name}.geojson", tiles, scores)
+        write_tile_geojson(geojson_path(out, name), tiles, scores)
     elif tiles.region.path:
-        (out / f"{name}.geojson").unlink(missing_ok=True)
+        geojson_path(out, name).unlink(missing_ok=True)
     if tiles.tissue is not None:
         counts = np.bincount(tiles.tissue.argmax(axis=1), minlength=len(TISSUE_NAMES)).tolist()
         shown.composition = {code: count for code, count in zip(TISSUE_NAMES, counts, strict=True) if count}
@@ -138,7 +139,8 @@ def _maps(model: Model, tiles: RegionTiles, scores: Mapping[str, np.ndarray]) ->
 
 
 def _heatmap_stem(target: str) -> str:
-    return re.sub(r"\W", "-", target) + "_heatmap"
+    plain = re.sub(r"[^a-z0-9_]", "-", target)[:40]
+    return f"{plain}_heatmap" if plain == target else f"{plain}-{digest(target)[:4]}_heatmap"
 
 
 def _gallery(

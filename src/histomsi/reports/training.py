@@ -7,7 +7,6 @@ from typing import Any
 from histomsi.analysis.evaluation import Evaluation
 from histomsi.analysis.findings import Finding
 from histomsi.methods.model import Model
-from histomsi.reports.audit import write_findings
 from histomsi.reports.page import evaluation_context, write_page
 from histomsi.stats.thresholds import positives_needed
 
@@ -20,6 +19,8 @@ def write_training_report(
     evaluation: Evaluation | None,
     messages: Mapping[str, Any],
 ) -> None:
+    from histomsi.reports.audit import write_findings  # plotting is slow to import
+
     sections = {"checks": write_findings(findings, out), "section": evaluation_context(evaluation, out)}
     write_page(out / "report.html", "train.html", model=model, plan=plan, **sections, **messages)
 

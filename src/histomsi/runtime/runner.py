@@ -117,11 +117,11 @@ def _try_out(network: Network, backend: Backend, precision: Precision) -> Arrays
     tiles, seconds = network.probe_tiles(), []
     try:
         run = backend.load(precision)
-        outputs = run(tiles)
     except RuntimeError:  # a device may list a precision that it can't compile
         if precision == "fp32":
             raise
         return Arrays({"outputs": np.full((1, 1), np.nan)}, {"seconds": 0})
+    outputs = run(tiles)
     for _ in range(3):
         start = time.perf_counter()
         run(tiles[:TIMED_TILES])

@@ -1,5 +1,6 @@
 """The output of `tile`: a PNG for each tile, and a manifest that lets other commands treat them as the slide."""
 
+import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,13 +13,14 @@ import numpy as np
 from histomsi.arrays import Arrays, digest
 from histomsi.errors import RegionError
 from histomsi.files import write_bytes
-from histomsi.slides.layout import Layout
+from histomsi.slides.layout import Layout, require_known_format
 from histomsi.slides.pyramid import DamagedPixels
 from histomsi.slides.sources import TileSource, file_identity
 from histomsi.slides.tile_folders import read_image
 
 MANIFEST = "tiles.safetensors"
 TILE_AGAIN = "Run tile on the slide again, or give the slide itself"
+_TILE_NAME = re.compile(r"(tile\d+|x\d+_y\d+)\.png")
 
 
 def tile_name(layout: Layout, index: int) -> str:
@@ -36,19 +38,25 @@ def write_tiles(
     """The folder appears whole or not at all. `each` runs a function on every tile's index."""
     layout, key = Layout.from_arrays(manifest), manifest.header["key"]
     earlier = Arrays.load(folder / MANIFEST)
-    target = folder if earlier and earlier.header["key"] == key else folder.with_name(f".{key}.partial")
+    if earlier and earlier.header["key"] == key:  # tiles that the user has deleted stay deleted
+        return
+    if any(folder.glob("*")) and not (folder / MANIFEST).exists():
+        raise RegionError(f"{folder} holds files that histomsi didn't write", "Give another -o")
+    partial = folder.with_name(f".{key}.partial")
 
     def write(index: int) -> None:
-        path = target / tile_name(layout, index)
+        path = partial / tile_name(layout, index)
         if not path.exists():
             with suppress(DamagedPixels):
                 write_bytes(path, cv2.imencode(".png", pixels(index)[..., ::-1])[1].tobytes())
 
     each(write, manifest["tiles"].tolist())
-    if target != folder:
-        manifest.save(target / MANIFEST)
-        shutil.rmtree(folder, ignore_errors=True)
-        target.rename(folder)
+    manifest.save(partial / MANIFEST)
+    for path in folder.glob("*"):
+        if path.name != MANIFEST and not _TILE_NAME.fullmatch(path.name):
+            path.rename(partial / path.name)
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)
 
 
 class CutTiles(TileSource):
@@ -63,7 +71,9 @@ class CutTiles(TileSource):
         )
 
     def survey(self, field_um: float) -> Layout:
-        return Layout.from_arrays(self._field(field_um)[1])
+        manifest = self._field(field_um)[1]
+        require_known_format(manifest.header)
+        return Layout.from_arrays(manifest)
 
     def known_tissue(self, layout: Layout) -> np.ndarray | None:
         return self._field(layout.field_um)[1].arrays.get("tissue")

@@ -1,6 +1,7 @@
 """From a region to its features: survey, tissue classes, stain, encoder. Each step's chunks go through the store."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -16,7 +17,7 @@ from histomsi.slides.feature_files import EMBED_AGAIN, FeatureSource, require_fi
 from histomsi.slides.fingerprints import tile_fingerprints
 from histomsi.slides.layout import TILE_PX, Layout
 from histomsi.slides.preprocessing import Preprocessing
-from histomsi.slides.pyramid import DamagedPixels
+from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels
 from histomsi.slides.quality import Quality
 from histomsi.slides.slide import require_mostly_sound
 from histomsi.slides.sources import TileSource
@@ -57,7 +58,7 @@ class Extractor:
         sample = tiles.kept[:SAMPLE_TILES]
         measured = self._entry(tiles, "quality", sample, None, _measure_quality)
         if "he_share" not in measured.header:
-            require_mostly_sound(1, 1)
+            raise RegionError("damaged or truncated: its tiles can't be decoded", COPY_AGAIN)
         tiles.quality = Quality(**measured.header)
         tiles.quality.require_he()
         if self.preprocessing.filters and tiles.layout.geometry:
@@ -109,9 +110,17 @@ class Extractor:
 
     def _survey(self, tiles: RegionTiles, source: TileSource, field_um: float) -> None:
         tiles.key = tiles.key or source.identity()
-        stored = self.store.entry(tiles.key, "layout", float(field_um), lambda: source.survey(field_um).to_arrays())
+
+        def saw_damage(stored: Arrays) -> bool:
+            return bool(stored.header["geometry"] and stored.header["geometry"]["damaged_share"])
+
+        stored = self.store.entry(
+            tiles.key, "layout", float(field_um), lambda: source.survey(field_um).to_arrays(), saw_damage
+        )
         tiles.layout = Layout.from_arrays(stored)
         tiles.kept = source.available(tiles.layout)
+        if not len(tiles.kept):
+            raise RegionError("no tiles left in its folder", TILE_AGAIN)
 
     def _classify(self, tiles: RegionTiles, source: TileSource) -> np.ndarray:
         seen = RegionTiles(tiles.region, key=tiles.key)
@@ -140,7 +149,7 @@ class Extractor:
         if tiles.tissue is None or not self.preprocessing.filters:
             return
         if self.scoring and "TUM" in keep:
-            require_tumour(tiles.layout, tiles.tissue, self.preprocessing.min_tiles)
+            require_tumour(tiles.layout, tiles.tissue, tiles.kept, self.preprocessing.min_tiles)
         tiles.kept = tiles.kept[is_kept(tiles.tissue[tiles.kept], keep)]
         if not len(tiles.kept):
             raise RegionError(f"no tiles of {', '.join(keep)}", "Choose other classes with --keep, or use --keep all")
@@ -191,9 +200,16 @@ class Extractor:
             made = make(pixels[: len(sound)])
             return Arrays({**made.arrays, "tiles": np.array(sound, int)}, made.header)
 
+        def can_read_more(stored: Arrays) -> bool:
+            """Damage may have been a passing fault of the disk or the network."""
+            for index in set(chunk.tolist()) - set(stored["tiles"].tolist()) - tiles.damaged:
+                with suppress(DamagedPixels):
+                    return bool(tiles.pixels(index).size)
+            return False
+
         # The corners are in the key, so that a changed survey can't pair old results with other tiles.
         place = digest(tiles.layout.field_um, chunk.tolist(), tiles.layout.corners[chunk].tolist())
-        result = self.store.entry(tiles.key, step, (place, settings), read_and_make)
+        result = self.store.entry(tiles.key, step, (place, settings), read_and_make, can_read_more)
         if step in {"tissue", "features"}:
             tiles.damaged.update(np.setdiff1d(chunk, result["tiles"]).tolist())
         return result

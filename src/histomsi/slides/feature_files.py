@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from histomsi import __version__
 from histomsi.arrays import Arrays
 from histomsi.errors import RegionError
 from histomsi.files import atomic
-from histomsi.slides.layout import TILE_PX, Layout
+from histomsi.slides.layout import EXPORT_FORMAT, TILE_PX, Layout, require_known_format
 from histomsi.slides.quality import Quality
 
 # The oldest STAMP that has this layout. STAMP refuses files that claim a version above its own.
@@ -69,8 +70,20 @@ def write_feature_file(path: Path, features: Features) -> None:
         file.attrs.update(stamp_version=STAMP_VERSION, extractor=features.encoder, unit="um", feat_type="tile")
         file.attrs.update(tile_size_um=features.layout.field_um, tile_size_px=TILE_PX, code_hash=__version__)
         ours = file.create_group("histomsi")
-        ours.attrs["header"] = json.dumps({**layout.header, "format": 1, "stain": features.stain, "quality": quality})
+        ours.attrs["header"] = json.dumps(
+            {**layout.header, "format": EXPORT_FORMAT, "stain": features.stain, "quality": quality}
+        )
         ours.update(extras if features.tissue is None else extras | {"tissue": features.tissue})
+
+
+def is_others_feature_file(path: Path) -> bool:
+    if not path.exists():
+        return False
+    import h5py
+
+    with suppress(OSError), h5py.File(path) as file:
+        return "histomsi" not in file
+    return False  # it is damaged, so it holds nothing to lose
 
 
 def _read_field(paths: Sequence[Path], field_um: float) -> Features:
@@ -91,13 +104,14 @@ def _read_file(path: Path) -> Features:
             if "histomsi" not in file:
                 raise RegionError("a feature file that histomsi didn't write", EMBED_AGAIN)
             header = json.loads(file["histomsi"].attrs["header"])
+            require_known_format(header)
             extras: Mapping[str, np.ndarray] = {name: dataset[()] for name, dataset in file["histomsi"].items()}
             features = Features(
                 Layout.from_arrays(Arrays(extras, header)), file["feats"][()], extras["tiles"], extras["fingerprints"]
             )
             quality = header["quality"] and Quality(**header["quality"])
             made_by = {"encoder": file.attrs["extractor"], "stain": header["stain"]}
-    except (OSError, KeyError) as error:
+    except (OSError, KeyError, ValueError, TypeError) as error:
         raise RegionError("damaged or truncated feature file", EMBED_AGAIN) from error
     if len(features.values) != len(features.tiles):
         raise RegionError("a feature file whose rows were changed", EMBED_AGAIN)

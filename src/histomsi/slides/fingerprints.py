@@ -5,7 +5,8 @@ import numpy as np
 
 # Of 128 bits. Unrelated tiles differ in 64, give or take 6.
 MAX_DIFFERING_BITS = 16
-MAX_BAND_NEIGHBOURS = 64
+MAX_CANDIDATES = 64
+QUERY_BATCH = 20_000
 
 
 def tile_fingerprints(tiles: np.ndarray) -> np.ndarray:
@@ -19,32 +20,29 @@ def tile_fingerprints(tiles: np.ndarray) -> np.ndarray:
     return prints.view("<u8")
 
 
-def any_alike(prints: np.ndarray, known: np.ndarray) -> bool:
-    """Whether any of these tiles is one of the known ones."""
-    known = known[known.any(axis=1)]
-    return any(_same_tile(fingerprint, known).any() for fingerprint in prints[prints.any(axis=1)])
+class FingerprintIndex:
+    """Finds copies without comparing all pairs: a copy differs in few bits, so one of its eight bands is the same."""
+
+    def __init__(self, known: np.ndarray) -> None:
+        self._known = known
+        informative = np.flatnonzero(known.any(axis=1))
+        bands = _bands(known[informative])
+        self._orders, self._bands = informative[np.argsort(bands, kind="stable")], np.sort(bands)
+
+    def matches(self, prints: np.ndarray) -> np.ndarray:
+        """The pairs (index in `prints`, index among the known) that come from the same tile."""
+        pairs = [np.empty((0, 2), int)]
+        informative = np.flatnonzero(prints.any(axis=1))
+        for asked in np.array_split(informative, len(informative) // QUERY_BATCH + 1):
+            for band, known_band, order in zip(_bands(prints[asked]), self._bands, self._orders, strict=True):
+                starts = np.searchsorted(known_band, band)
+                counts = np.minimum(np.searchsorted(known_band, band, "right") - starts, MAX_CANDIDATES)
+                ours = np.repeat(asked, counts)
+                theirs = order[np.arange(len(ours)) + np.repeat(starts + counts - np.cumsum(counts), counts)]
+                differing = np.bitwise_count(prints[ours] ^ self._known[theirs]).sum(axis=1)
+                pairs.append(np.column_stack([ours, theirs])[differing <= MAX_DIFFERING_BITS])
+        return np.unique(np.concatenate(pairs), axis=0)
 
 
-def alike_within(prints: np.ndarray) -> np.ndarray:
-    """The pairs of indices that come from the same tile, without comparing all pairs.
-
-    Copies differ in a few bits at most, so one of their eight 16-bit bands is the same, and sorting by
-    that band brings them together.
-    """
-    informative = np.flatnonzero(prints.any(axis=1))
-    pairs = [np.empty((0, 2), int)]
-    for band in np.ascontiguousarray(prints[informative]).view("<u2").T:
-        order = informative[np.lexsort((prints[informative, 0], band))]
-        bands, ordered = np.sort(band), prints[order]
-        for gap in range(1, MAX_BAND_NEIGHBOURS):
-            near = np.flatnonzero(bands[gap:] == bands[:-gap])
-            if not len(near):
-                break
-            near = near[_same_tile(ordered[near], ordered[near + gap])]
-            pairs.append(np.sort(np.column_stack([order[near], order[near + gap]])))
-    return np.unique(np.concatenate(pairs), axis=0)
-
-
-def _same_tile(prints: np.ndarray, others: np.ndarray) -> np.ndarray:
-    first, second = (np.bitwise_count(prints[..., word] ^ others[..., word]) for word in (0, 1))
-    return first + second <= MAX_DIFFERING_BITS
+def _bands(prints: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(prints).view("<u2").T

@@ -1,5 +1,6 @@
 """Where a region's tiles are, and the order in which they are visited."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from histomsi.arrays import Arrays
+from histomsi.errors import RegionError
 
 TILE_PX = 224
+EXPORT_FORMAT = 1  # of the tile folders and feature files that carry a layout
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -28,19 +31,20 @@ class Layout:
     corners: np.ndarray  # (n, 2): each tile's left and top in µm, in visiting order; NaN without a slide
     geometry: SlideGeometry | None = None  # None for ready-cut tiles and plain features
     pictures: dict[str, np.ndarray] = field(default_factory=dict)  # the overview and its masks, as image files
+    omitted: int = 0  # ready-cut images of the wrong size or shape
 
     def __len__(self) -> int:
         return len(self.corners)
 
     def to_arrays(self) -> Arrays:
         header: dict[str, Any] = {"field_um": self.field_um, "geometry": self.geometry and self.geometry.model_dump()}
-        return Arrays({"corners": self.corners, **self.pictures}, header)
+        return Arrays({"corners": self.corners, **self.pictures}, header | {"omitted": self.omitted})
 
     @classmethod
     def from_arrays(cls, stored: Arrays) -> "Layout":
         geometry = stored.header["geometry"] and SlideGeometry(**stored.header["geometry"])
         pictures = {name: stored[name] for name in ("overview", "masks") if name in stored.arrays}
-        return cls(stored.header["field_um"], stored["corners"], geometry, pictures)
+        return cls(stored.header["field_um"], stored["corners"], geometry, pictures, stored.header["omitted"])
 
     @classmethod
     def unplaced(cls, field_um: float, count: int) -> "Layout":
@@ -57,6 +61,11 @@ class Layout:
         """Each tile's column and row in the slide's grid."""
         assert self.geometry
         return np.rint((self.corners - self.geometry.origin_um) / self.field_um).astype(int)
+
+
+def require_known_format(header: Mapping[str, Any]) -> None:
+    if header["format"] > EXPORT_FORMAT:
+        raise RegionError("written by a later histomsi", "Upgrade to open it")
 
 
 def even_order(cells: np.ndarray, seed: int = 0) -> np.ndarray:

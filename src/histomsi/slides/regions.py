@@ -4,42 +4,25 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import openslide
-from PIL import Image
-
+from histomsi.arrays import digest
 from histomsi.cohort.ids import tcga_patient, tcga_slide
+from histomsi.cohort.text import listing
 from histomsi.errors import InputError
 from histomsi.slides.cut_tiles import MANIFEST, CutTiles
 from histomsi.slides.feature_files import FeatureSource
+from histomsi.slides.file_kinds import Kind, companions, dicom_series, kinds_in_folder
 from histomsi.slides.sources import Reading, SlideSource, TileSource
-from histomsi.slides.store import MARKER
-from histomsi.slides.tile_folders import MAX_TILE_PX, UNREADABLE, ReadyCutTiles
+from histomsi.slides.store import MARKER, is_store_entry
+from histomsi.slides.tile_folders import ReadyCutTiles
 
-SLIDE_SUFFIXES = {
-    ".svs",
-    ".ndpi",
-    ".mrxs",
-    ".scn",
-    ".vms",
-    ".vmu",
-    ".bif",
-    ".svslide",
-    ".czi",
-    ".avs",
-    ".btf",
-    ".qptiff",
-}
-# Not readable, but a user who gives one should be told so.
-FOREIGN_SUFFIXES = {".isyntax", ".vsi", ".sdpc", ".kfb", ".jp2", ".lif", ".nd2"}
-TIFF_SUFFIXES = {".tif", ".tiff"}
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp"}
 MAX_FILES = 20_000_000
-_TIFF_TILE_WIDTH = 322
+MAX_NAME_BYTES = 150  # leaves room for a suffix within a file system's 255
 _FIELD_FOLDER = re.compile(r"[\d.]+um")
+_PLAIN_FOLDER = re.compile(r"tiles|patches|images|[\d.]+(x|um|px)", re.IGNORECASE)
+_CLASS_FOLDER = re.compile(r"(non.?)?msi.?(h|high|l|low|mut)?|mss|[dp]mmr", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,145 +30,146 @@ class Region:
     name: str  # unique in a run, and safe as a file's name
     path: Path | None
     source: TileSource | FeatureSource
+    place: Path | None = None  # its folder and its own name, as a table would list it
 
 
 @dataclass
 class _Found:
+    place: Path
     path: Path
-    stem: str
-    source_kind: str
+    kind: Kind
     files: list[Path] = field(default_factory=list)
 
 
-def find_regions(inputs: Sequence[Path], reading: Reading, skip: Path | None = None) -> tuple[list[Region], list[str]]:
-    """The regions, and notes on what was passed over. `skip` is the run's own output folder."""
-    by_folder: dict[Path, list[Path]] = defaultdict(list)
-    named = set()
-    for given in inputs:
-        path = Path(os.path.abspath(given))  # noqa: PTH100 (resolving a link would change a slide's name)
+def find_regions(inputs: Sequence[Path], reading: Reading, out: Path | None = None) -> tuple[list[Region], list[str]]:
+    """The regions, and notes on what was passed over. `out` is the run's own output folder."""
+    given = [Path(os.path.abspath(path)) for path in inputs]  # noqa: PTH100 (resolving a link would rename a slide)
+    by_folder: dict[Path, dict[Path, None]] = defaultdict(dict)
+    empty: list[Path] = []
+    for path, as_typed in zip(given, inputs, strict=True):
         if not path.exists():
-            raise InputError(f"There is no file or folder {given}.")
-        named.add(path)
-        for count, file in enumerate(_walk(path, skip) if path.is_dir() else [path]):
+            raise InputError(f"There is no file or folder {as_typed}.")
+        for count, file in enumerate(_walk(path, out, empty) if path.is_dir() else [path]):
             if count > MAX_FILES:
-                raise InputError(f"{given} holds over {MAX_FILES:,} files. Give its folders in several runs.")
-            by_folder[file.parent].append(file)
-    found: dict[tuple[Path, str, str], _Found] = {}
-    passed_over: list[Path] = []
+                raise InputError(f"{as_typed} holds over {MAX_FILES:,} files. Give its folders in several runs.")
+            by_folder[file.parent][file] = None
+    found: dict[tuple[Path, Path, Kind], _Found] = {}
+    pictures, named = [], set(given)
     for folder, files in by_folder.items():
-        for file, place in _places(folder, list(dict.fromkeys(files)), named):
-            if place is None:
-                passed_over.append(file)
-            else:
-                found.setdefault(place, _Found(*place)).files.append(file)
-    if not found:
+        kinds = kinds_in_folder(list(files), named)
+        pictures += [file for file, kind in kinds.items() if kind == "picture"]
+        for file, key in _keys(folder, kinds, named):
+            found.setdefault(key, _Found(*key)).files.append(file)
+        if not kinds and folder not in named and not any(map(Path.is_dir, folder.iterdir())):
+            empty.append(folder)
+    entries, repeats = _without_repeats(list(found.values()))
+    if not entries:
         raise InputError(f"There are no slides, tiles or feature files in {', '.join(map(str, inputs))}.")
-    entries = list(found.values())
     regions = [
-        Region(name, entry.files[0] if entry.source_kind == "features" else entry.path, _source(entry, name, reading))
+        Region(
+            name, entry.path if entry.kind != "features" else entry.files[0], _source(entry, name, reading), entry.place
+        )
         for entry, name in zip(entries, _unique_names(entries), strict=True)
     ]
-    notes = [
-        f"Pictures beside slides aren't taken for tiles. Passed over: {len(passed_over)}, such as {file.name}."
-        for file in passed_over[:1]
-    ]
+    # Beside slides, a folder with no images is a slide's own data.
+    empty = [] if any(entry.kind == "slide" for entry in entries) else empty
+    passed_over = {"pictures beside slides": pictures, "repeats of a slide": repeats, "folders with no images": empty}
+    notes = [f"Passed over {what}: {listing(p.name for p in paths)}." for what, paths in passed_over.items() if paths]
     return sorted(regions, key=lambda region: region.name), notes
 
 
-def _walk(root: Path, skip: Path | None) -> Iterator[Path]:
-    seen = {skip.resolve()} - {root.resolve()} if skip else set()
-    for parent, folders, names in os.walk(root, followlinks=True):
-        folder = Path(parent)
-        if folder.resolve() in seen or MARKER in names:
-            folders.clear()
-            continue
-        seen.add(folder.resolve())
-        # The previews that a run leaves aren't tiles.
-        unwanted = {"__MACOSX", *(["previews"] if "run.json" in names else [])}
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in unwanted)
-        wanted = [MANIFEST] if MANIFEST in names else sorted(names)
-        yield from (folder / name for name in wanted if not name.startswith("."))
+def _walk(folder: Path, out: Path | None, empty: list[Path], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:  # a link to a folder that holds it
+        return
+    entries = {entry.name: entry for entry in os.scandir(folder) if not entry.name.startswith((".", "__MACOSX"))}
+    if MANIFEST in entries:
+        yield folder / MANIFEST
+        return
+    if not entries and above and real != (out and out.resolve()):
+        empty.append(folder)
+    is_output = "run.json" in entries or real == (out and out.resolve())
+    for name, entry in sorted(entries.items()):
+        if entry.is_dir():
+            if not ((is_output and name in {"previews", "figures"}) or (MARKER in entries and is_store_entry(name))):
+                yield from _walk(folder / name, out, empty, above | {real})
+        elif entry.is_symlink() and not entry.is_file() and not Path(name).suffix:
+            empty.append(folder / name)
+        elif name != MARKER and not (is_output and name.endswith((".json", ".csv", ".html", ".safetensors"))):
+            yield folder / name
 
 
-def _places(folder: Path, files: list[Path], named: set[Path]) -> Iterator[tuple[Path, tuple[Path, str, str] | None]]:
-    """For each file that matters, the path, stem and kind of its region; None for a picture that isn't a tile."""
-    kinds = {file: _kind(file, file in named) for file in files}
-    beside_slides = sum(kind == "slide" for kind in kinds.values())
-    # A slide's thumbnail, label and macro photograph are a few; tiles are many.
-    are_tiles = not beside_slides or sum(kind == "image" for kind in kinds.values()) > 4 * beside_slides + 4
-    are_tiles &= not any(file.suffix.lower() in {".vms", ".vmu"} for file in files)
+def _keys(folder: Path, kinds: dict[Path, Kind], named: set[Path]) -> Iterator[tuple[Path, tuple[Path, Path, Kind]]]:
+    """For each file of a region, that region's place, path and kind."""
     series: dict[str, Path] = {}
     for file, kind in kinds.items():
-        stem = re.sub(r"\.ome$", "", file.stem, flags=re.IGNORECASE)
-        if kind == "slide":
-            yield file, (file, stem, kind)
-        elif kind == "dicom":
-            first = series.setdefault(_dicom_series(file), file)
-            yield file, (first, folder.name, "slide")
+        stem = re.sub(r"(?<=.)\.ome$", "", file.stem, flags=re.IGNORECASE)
+        if kind == "dicom":
+            yield file, (folder, series.setdefault(dicom_series(file), file), "slide")
         elif kind == "manifest":
-            yield file, (folder.parent, folder.parent.name, kind)
+            yield file, (folder.parent, folder.parent, kind)
         elif kind == "features":
             home = folder.parent if _FIELD_FOLDER.fullmatch(folder.name) else folder
-            yield file, (home / file.name, stem, kind)
-        elif kind == "image" and (barcode := tcga_slide(file.name) or tcga_patient(file.name)) and are_tiles:
-            yield file, (folder, barcode, kind)
-        elif kind == "image" and file in named:
-            yield file, (file, stem, kind)
-        elif kind == "image":
-            yield file, (folder, folder.name, kind) if are_tiles else None
+            yield file, (home / stem, home / file.name, kind)
+        elif kind == "tile" and (barcode := tcga_slide(file.name) or tcga_patient(file.name)):
+            yield file, (folder / barcode, folder, kind)
+        elif kind == "slide" or (kind == "tile" and file in named):
+            yield file, (folder / stem, file, kind)
+        elif kind == "tile" and _CLASS_FOLDER.fullmatch(folder.name):
+            raise InputError(
+                f"{folder} holds a class's tiles, and their names don't say whose they are. Put each patient's tiles "
+                "in a folder of their own."
+            )
+        elif kind == "tile":
+            yield file, (folder.parent if _PLAIN_FOLDER.fullmatch(folder.name) else folder, folder, kind)
 
 
-def _kind(file: Path, is_named: bool) -> str | None:
-    suffix = file.suffix.lower()
-    if suffix in IMAGE_SUFFIXES or (suffix in TIFF_SUFFIXES and not is_named and _is_small_plain_tiff(file)):
-        return "image"
-    if file.name == MANIFEST:
-        return "manifest"
-    if is_named or suffix in SLIDE_SUFFIXES | TIFF_SUFFIXES | FOREIGN_SUFFIXES | {".dcm", ".h5"}:
-        return {".dcm": "dicom", ".h5": "features"}.get(suffix, "slide")
-    return None
-
-
-def _is_small_plain_tiff(file: Path) -> bool:
-    with suppress(*UNREADABLE), Image.open(file, formats=["TIFF"]) as image:
-        return max(image.size) <= MAX_TILE_PX and _TIFF_TILE_WIDTH not in getattr(image, "tag_v2", ())
-    return False
-
-
-def _dicom_series(file: Path) -> str:
-    with suppress(openslide.OpenSlideError), openslide.OpenSlide(file) as slide:
-        return slide.properties.get("dicom.SeriesInstanceUID", "")
-    return ""
+def _without_repeats(entries: list[_Found]) -> tuple[list[_Found], list[Path]]:
+    """One entry for a slide that is also there through a link, or as its own tiles or features."""
+    kept: dict[tuple[str, Path], _Found] = {}
+    best_kinds: dict[str, Kind] = {}
+    preference = ["slide", "tile", "manifest", "features"]
+    for entry in sorted(entries, key=lambda entry: preference.index(entry.kind)):
+        best = best_kinds.setdefault(entry.place.name, entry.kind)
+        if entry.kind in {best, "tile"}:
+            kept.setdefault((entry.place.name, entry.path.resolve()), entry)
+    chosen = set(map(id, kept.values()))
+    return list(kept.values()), [entry.path for entry in entries if id(entry) not in chosen]
 
 
 def _unique_names(entries: list[_Found]) -> list[str]:
-    """Stems, lengthened by their folders where they clash: two patients may each have a slide1.svs."""
-    names = [entry.stem for entry in entries]
-    for depth in range(1, max(len(entry.path.parts) for entry in entries)):
+    """Their own names, lengthened by their folders where they clash: two patients may each have a slide1.svs."""
+    names = [entry.place.name for entry in entries]
+    for depth in range(2, max(len(entry.place.parts) for entry in entries)):
         homes = defaultdict(set)
         for name, entry in zip(names, entries, strict=True):
-            homes[name.casefold()].add(entry.path.parent)
+            homes[name.casefold()].add(entry.place.parent)
         names = [
-            "_".join([*entry.path.parts[1:-1][-depth:], entry.stem]) if len(homes[name.casefold()]) > 1 else name
+            "_".join(entry.place.parts[1:][-depth:]) if len(homes[name.casefold()]) > 1 else name
             for name, entry in zip(names, entries, strict=True)
         ]
     # What still clashes lies in one folder, such as a.svs and a.ndpi.
     counts = Counter(name.casefold() for name in names)
-    names = [
-        name + entry.path.suffix if counts[name.casefold()] > 1 else name
-        for name, entry in zip(names, entries, strict=True)
-    ]
     seen: Counter[str] = Counter()
-    for index, name in enumerate(names):
-        seen[name.casefold()] += 1
-        names[index] = f"{name}~{seen[name.casefold()]}" if seen[name.casefold()] > 1 else name
-    return names
+    unique = []
+    for name, entry in zip(names, entries, strict=True):
+        longer = _storable(name + entry.path.suffix if counts[name.casefold()] > 1 else name)
+        seen[longer.casefold()] += 1
+        unique.append(f"{longer}~{seen[longer.casefold()]}" if seen[longer.casefold()] > 1 else longer)
+    return unique
+
+
+def _storable(name: str) -> str:
+    encoded = name.encode(errors="replace")  # a name from an old system may not be UTF-8
+    if len(encoded) > MAX_NAME_BYTES:
+        return f"{encoded[: MAX_NAME_BYTES - 9].decode(errors='ignore')}~{digest(name)[:8]}"
+    return name if encoded.decode() == name else encoded.decode().replace("?", "_")
 
 
 def _source(entry: _Found, name: str, reading: Reading) -> TileSource | FeatureSource:
-    match entry.source_kind:
+    match entry.kind:
         case "slide":
-            return SlideSource(entry.path, name, reading)
+            return SlideSource(entry.path, name, reading, [*entry.files[1:], *companions(entry.path)])
         case "manifest":
             return CutTiles(entry.files)
         case "features":

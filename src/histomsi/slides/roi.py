@@ -19,7 +19,7 @@ def read_roi(path: Path) -> list[Polygon]:
         polygons = _polygons(json.loads(path.read_bytes()))
     except FileNotFoundError as error:
         raise RegionError(f"no ROI file {path.name}", EXPORT_AGAIN) from error
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise RegionError(f"unreadable ROI file {path.name}", EXPORT_AGAIN) from error
     if not polygons:
         raise RegionError(f"no annotated area in {path.name}", EXPORT_AGAIN)

@@ -26,6 +26,8 @@ class Slide:
         self.mpp = np.array(_checked_scale((mpp, mpp) if mpp else pyramid.mpp))
         self.origin_um = np.array(pyramid.bounds[:2]) * self.mpp
         self.size_um = np.array(pyramid.bounds[2:]) * self.mpp
+        if not self.size_um.min():
+            raise RegionError("unreadable file: it has no pixels", COPY_AGAIN)
         if self.size_um.max() > MAX_SIDE_MM * 1000:
             side = self.size_um.max() / 1000
             raise RegionError(f"absurd scale: it makes the slide {side:.0f} mm long, over {MAX_SIDE_MM} mm", GIVE_MPP)

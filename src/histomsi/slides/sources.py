@@ -2,6 +2,8 @@
 
 import hashlib
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +12,12 @@ import numpy as np
 from histomsi.arrays import digest
 from histomsi.errors import RegionError
 from histomsi.slides.layout import TILE_PX, Layout
-from histomsi.slides.pyramid import open_pyramid
+from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels, open_pyramid
 from histomsi.slides.roi import read_roi
 from histomsi.slides.slide import Slide
 from histomsi.slides.survey import survey
 
-SAMPLED_BYTES = 1 << 16
+SAMPLES, SAMPLE_BYTES = 32, 1 << 14
 # A survey takes up to 300 MB, so their number mustn't grow with the number of cores.
 _SURVEYS = threading.Semaphore(2)
 
@@ -55,23 +57,41 @@ class TileSource:
         """Let go of open files. They are opened again if needed."""
 
 
+@contextmanager
+def as_unreadable() -> Iterator[None]:
+    """A malformed file can make a reader raise anything, and that mustn't stop the other slides."""
+    try:
+        yield
+    except (RegionError, DamagedPixels):
+        raise
+    except Exception as error:
+        raise RegionError(f"unreadable file ({type(error).__name__}: {error})", COPY_AGAIN) from error
+
+
 class SlideSource(TileSource):
-    def __init__(self, path: Path, name: str, reading: Reading) -> None:
+    def __init__(self, path: Path, name: str, reading: Reading, companions: Sequence[Path] = ()) -> None:
         self._path = path
+        self._files = [path, *companions]
         self._mpp = reading.mpp
         self._roi = reading.roi / f"{name}.geojson" if reading.roi and reading.roi.is_dir() else reading.roi
         self._slide: Slide | None = None
         self._lock = threading.Lock()
 
     def identity(self) -> str:
-        return digest(file_identity(self._path), self._mpp, self._roi and read_roi(self._roi))
+        return digest(
+            [file_identity(file) for file in self._files if not file.is_dir()],
+            self._mpp,
+            self._roi and read_roi(self._roi),
+        )
 
+    @as_unreadable()
     def survey(self, field_um: float) -> Layout:
         slide = self._open()
         slide.require_detail(field_um, TILE_PX)
         with _SURVEYS:
             return survey(slide, field_um, read_roi(self._roi) if self._roi else None)
 
+    @as_unreadable()
     def tile(self, layout: Layout, index: int) -> np.ndarray:
         return self._open().tile(layout.corners[index], layout.field_um, TILE_PX)
 
@@ -93,13 +113,15 @@ class SlideSource(TileSource):
 
 
 def file_identity(path: Path) -> str:
-    """Size, time and both ends of a file. Moving it keeps its identity; editing it doesn't."""
+    """Size, time and samples from all through a file. Moving it keeps its identity; editing it doesn't."""
     try:
         status = path.stat()
-        with path.open("rb") as file:
-            ends = hashlib.sha256(file.read(SAMPLED_BYTES))
-            file.seek(max(status.st_size - SAMPLED_BYTES, 0))
-            ends.update(file.read())
+        samples = hashlib.sha256()
+        with path.open("rb", buffering=0) as file:
+            step = max(status.st_size // SAMPLES, SAMPLE_BYTES)
+            for start in [*range(0, status.st_size, step), max(status.st_size - SAMPLE_BYTES, 0)]:
+                file.seek(start)
+                samples.update(file.read(SAMPLE_BYTES))
     except OSError as error:
         raise RegionError(f"unreadable file ({error.strerror})", "Check the file and its permissions") from error
-    return digest(status.st_size, status.st_mtime_ns, ends.hexdigest())
+    return digest(status.st_size, status.st_mtime_ns, samples.hexdigest())

@@ -1,5 +1,6 @@
 """The store: each unit of finished work, in a file named after all that shaped it."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,6 +22,13 @@ class Store:
         if not (folder / MARKER).exists():
             write_json(folder / MARKER, {"format": FORMAT_VERSION})
 
-    def entry(self, region: str, step: str, settings: object, make: Callable[[], Arrays]) -> Arrays:
-        """The result of a step, made only if it is missing or damaged."""
-        return load_or_make(self._folder / region / f"{step}-{digest(FORMAT_VERSION, settings)}.safetensors", make)
+    def entry(
+        self, region: str, step: str, settings: object, make: Callable[[], Arrays], is_stale: Callable[[Arrays], bool]
+    ) -> Arrays:
+        """The result of a step, made only if it is missing, damaged or stale."""
+        path = self._folder / region / f"{step}-{digest(FORMAT_VERSION, settings)}.safetensors"
+        return load_or_make(path, make, is_stale)
+
+
+def is_store_entry(name: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{20}", name))

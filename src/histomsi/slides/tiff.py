@@ -33,10 +33,7 @@ class TiffPyramid:
         try:
             self._pages = _pyramid_pages(self._file)
             self.mpp = _scale(self._file, self._pages[0])
-        except (ValueError, LookupError, SyntaxError, struct.error) as error:
-            self.close()
-            raise RegionError(f"unreadable or truncated file ({error})", COPY_AGAIN) from error
-        except RegionError:
+        except Exception:
             self.close()
             raise
         full = self._pages[0]
@@ -89,11 +86,13 @@ def _pyramid_pages(file: tifffile.TiffFile) -> list[Any]:
         raise RegionError("truncated file: it ends before its pixels do", COPY_AGAIN)
     full = max(images, key=lambda page: page.imagewidth * page.imagelength)
     decodes_to_rgb = full.photometric == tifffile.PHOTOMETRIC.RGB or full.compression == tifffile.COMPRESSION.JPEG
-    if full.dtype != np.uint8 or full.samplesperpixel not in {3, 4} or not decodes_to_rgb:
+    if full.samplesperpixel not in {3, 4} or not decodes_to_rgb:
         raise RegionError(
-            "not H&E: its pixels are grey levels or fluorescence channels, not 8-bit RGB",
+            "not H&E: its pixels are grey levels or fluorescence channels, not RGB",
             "Give a brightfield scan of an H&E section",
         )
+    if full.dtype != np.uint8:
+        raise RegionError(f"{full.bitspersample} bits a channel", "Export it as an 8-bit RGB TIFF")
     if np.prod(_segment_shape(full)) > MAX_SEGMENT_PIXELS:
         raise RegionError("too large to read: it is stored in one piece", "Export it as a tiled TIFF")
     # Labels and photographs of the glass are stored in strips, or have another shape.

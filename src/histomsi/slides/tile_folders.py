@@ -1,7 +1,9 @@
 """Ready-cut tiles: image files that somebody else cut and chose."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from histomsi.errors import RegionError
 from histomsi.slides.layout import TILE_PX, Layout
 from histomsi.slides.pyramid import DamagedPixels, on_white
 from histomsi.slides.slide import MAX_ENLARGEMENT, resized
-from histomsi.slides.sources import TileSource
+from histomsi.slides.sources import TileSource, file_identity
 
 MAX_TILE_PX = 2048
 MAX_ASPECT = 1.1
@@ -43,29 +45,41 @@ class ReadyCutTiles(TileSource):
         self._paths = sorted(paths, key=lambda path: digest(path.name))
         self._mpp = mpp
         self._cuts_by_field: dict[float, list[Cut]] = {}
+        self._lock = threading.Lock()
 
     def identity(self) -> str:
         return self._identity
 
     @cached_property
     def _identity(self) -> str:
-        statuses = ((path.name, path.stat()) for path in self._paths if path.exists())
-        return digest([(name, status.st_size, status.st_mtime_ns) for name, status in statuses], self._mpp)
+        identities = []
+        for path in self._paths:
+            with suppress(RegionError):  # reading it will count it as damaged
+                identities.append((path.name, file_identity(path)))
+        return digest(identities, len(self._paths), self._mpp)
 
     def survey(self, field_um: float) -> Layout:
-        return Layout.unplaced(field_um, len(self._cuts(field_um)))
+        cuts = self._cuts(field_um)
+        return replace(Layout.unplaced(field_um, len(cuts)), omitted=len(set(self._paths) - {cut[0] for cut in cuts}))
 
     def tile(self, layout: Layout, index: int) -> np.ndarray:
         path, left, top, width, height = self._cuts(layout.field_um)[index]
         return resized(read_image(path)[top : top + height, left : left + width], TILE_PX, TILE_PX)
 
-    def close(self) -> None:
-        self._cuts_by_field = {}
-
     def _cuts(self, field_um: float) -> list[Cut]:
-        if field_um not in self._cuts_by_field:
-            self._cuts_by_field[field_um] = [cut for path in self._paths for cut in self._cut(path, field_um)]
-        return self._cuts_by_field[field_um]
+        with self._lock:
+            if field_um not in self._cuts_by_field:
+                cuts, refusals = [], []
+                for path in self._paths:
+                    try:
+                        cuts += self._cut(path, field_um)
+                    except RegionError as refusal:
+                        refusals.append(refusal)
+                # A few of another shape come from the slide's edge.
+                if 2 * len(refusals) >= len(self._paths):
+                    raise refusals[0]
+                self._cuts_by_field[field_um] = cuts
+            return self._cuts_by_field[field_um]
 
     def _cut(self, path: Path, field_um: float) -> list[Cut]:
         size = image_size(path)

@@ -59,9 +59,9 @@ def tissue_by_area(layout: Layout, classified: Layout, tissue: np.ndarray) -> np
     return covered / covered.sum(axis=1, keepdims=True)
 
 
-def require_tumour(layout: Layout, tissue: np.ndarray, least: int) -> None:
+def require_tumour(layout: Layout, tissue: np.ndarray, available: np.ndarray, least: int) -> None:
     """Tumour must be a good share of the tissue, or form a focus: a large healthy slide has stray tiles called so."""
-    tumour = is_kept(tissue, ["TUM"])
+    tumour = is_kept(tissue, ["TUM"]) & np.isin(np.arange(len(layout)), available)
     count = int(tumour.sum())
     remedy = "Choose a section with more tumour. If the filter is wrong, mark the tumour with --roi and use --keep all"
     if count < least:

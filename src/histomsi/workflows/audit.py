@@ -22,7 +22,6 @@ from histomsi.methods.model import Model, gather_evidence
 from histomsi.methods.recipe import Recipe, load_recipe
 from histomsi.methods.validation import Trainer
 from histomsi.progress import progress
-from histomsi.reports.audit import write_audit_report
 from histomsi.settings import several, validated
 from histomsi.slides.bags import Bag
 from histomsi.workflows.output import claim_folder
@@ -92,7 +91,10 @@ def audit(
             findings += _model_findings(loaded, bags, labels, biases, findings, seed, record)
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     record.counts["patients"] = len(bags)
+    record.write(folder)
     with record.stage("report"):
+        from histomsi.reports.audit import write_audit_report  # plotting is slow to import
+
         write_audit_report(folder, findings, labels, record.messages())
     record.write(folder)
     return Audit(findings, folder / "report.html", record)

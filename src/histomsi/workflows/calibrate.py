@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from histomsi.analysis.duplicates import linked_groups, shared_fingerprints
 from histomsi.analysis.evaluation import Evaluation, evaluate_predictions
 from histomsi.analysis.score_tables import ScoreTable, joined_labels
 from histomsi.analysis.subgroups import always_tested
@@ -27,6 +28,7 @@ from histomsi.workflows.record import RunRecord
 
 FEWEST_PER_CLASS = 5
 FOLDS = 10
+MODEL = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,17 @@ def calibrate(
     with record.stage("read"):
         original = model if isinstance(model, Model) else Model.load(model)
         scores = ScoreTable(predictions, None, None, positive, negative)
-        _require_made_by(original, scores, record)
+        original = _as_it_was_run(original, scores, record)
         table = ClinicalTable.read(clinical, patient_column)
         rows = join_table(scores, table, record)
         targets = [name for name in original.predictors if table.has(name)]
         if not targets:
             raise InputError(f"{table.name} has no column for {listing(original.predictors)}. Head its labels so.")
-        cases = _unseen_cases(scores.predictions(targets), original, record)
+        fingerprints = _fingerprints(predictions, record)
+        cases = _distinct(_unseen_cases(scores.predictions(targets), original, record), fingerprints, record)
         folder = claim_folder(out, "calibrate")
+        if isinstance(model, str | Path) and Path(model).resolve() in {folder.resolve(), folder.resolve() / MODEL}:
+            raise InputError(f"The new model would overwrite the one that it comes from, in {folder}. Give another -o.")
 
     predictors, checked = dict(original.predictors), cases[["patient"]].copy()
     with record.stage("calibrate"):
@@ -89,7 +94,7 @@ def calibrate(
             elif predictor.combined:
                 record.note(
                     f"Too few cases had clinical variables, so only the image score for {target} is calibrated. To "
-                    "calibrate both, run predict with --clinical first."
+                    f"calibrate both, give predict a table with {', '.join(original.card.clinical.names)}."
                 )
             predictors[target] = predictor
             checked = checked.join(held_out.assign(label=labels).add_prefix(f"{target}_"))
@@ -97,13 +102,16 @@ def calibrate(
         evaluation = evaluate_predictions(checked, targets, always_tested=[p for p in rows if rows[p] in exempt])
 
     used = checked.dropna(subset=[f"{target}_label" for target in targets], how="all")["patient"].tolist()
-    known = original.known | _known_cases(predictions, used, record)
+    known = original.known | KnownPatients.from_parts(
+        [fingerprints[name] for name in used if name in fingerprints], used
+    )
     recipe = original.card.recipe.model_copy(update={"sensitivity": sensitivity})
     new = replace(
         original, card=original.card.model_copy(update={"recipe": recipe}), predictors=predictors, known=known
     )
+    record.write(folder)
     with record.stage("report"):
-        new.save(folder / "model.safetensors")
+        new.save(folder / MODEL)
         write_calibration_report(folder, original, new, evaluation, record.messages())
     record.write(folder)
     return Calibrated(new, evaluation, folder / "report.html", record)
@@ -125,8 +133,11 @@ def _adjust(
     return adjusted.supported_by(labels[cases], held_out["call"].to_numpy()[cases]), held_out
 
 
-def _require_made_by(model: Model, scores: ScoreTable, record: RunRecord) -> None:
+def _as_it_was_run(model: Model, scores: ScoreTable, record: RunRecord) -> Model:
+    """The model with the --stain and --keep that made the scores, since the new threshold holds only for those."""
     makers = set(scores.table.distinct("model")) if "model" in scores.table.columns else set()
+    for _, stain, keep in (words for maker in makers if len(words := maker.split()) == 3):
+        model = model.with_preprocessing(stain=stain, keep=keep.split("+"))
     if makers - {model.id}:
         raise InputError(f"{scores.table.name} was made by another model. Give that one with --model.")
     if "fold" in scores.table.columns:
@@ -136,6 +147,7 @@ def _require_made_by(model: Model, scores: ScoreTable, record: RunRecord) -> Non
         )
     if not makers:
         record.note(f"{scores.table.name} doesn't say which model made it. The result holds only if this one did.")
+    return model
 
 
 def _unseen_cases(rows: pd.DataFrame, model: Model, record: RunRecord) -> pd.DataFrame:
@@ -159,7 +171,7 @@ def _require_enough(target: str, labels: np.ndarray) -> None:
         )
 
 
-def _known_cases(predictions: TableSource, patients: list[str], record: RunRecord) -> KnownPatients:
+def _fingerprints(predictions: TableSource, record: RunRecord) -> dict[str, np.ndarray]:
     path = None if isinstance(predictions, pd.DataFrame) else Path(predictions).expanduser()
     stored = path and Arrays.load((path if path.is_dir() else path.parent) / FINGERPRINTS)
     if not stored:
@@ -167,7 +179,16 @@ def _known_cases(predictions: TableSource, patients: list[str], record: RunRecor
             f"There is no {FINGERPRINTS} beside the predictions, so the new model recognises these cases only by TCGA "
             "barcode. Keep them out of any test of it."
         )
-        return KnownPatients.from_parts([], patients)
-    wanted = set(patients)
-    tiles = [stored[str(index)] for index, name in enumerate(stored.header["patients"]) if name in wanted]
-    return KnownPatients.from_parts(tiles, patients)
+        return {}
+    return {name: stored[str(index)] for index, name in enumerate(stored.header["patients"])}
+
+
+def _distinct(cases: pd.DataFrame, fingerprints: dict[str, np.ndarray], record: RunRecord) -> pd.DataFrame:
+    """One case for each piece of tissue, or copies would inflate the sensitivity that the cases can show."""
+    prints = [fingerprints.get(name, np.empty((0, 2), "<u8")) for name in cases["patient"]]
+    groups = linked_groups(len(cases), shared_fingerprints(prints), None) if prints else None
+    if groups is None:
+        return cases
+    repeated = pd.Series(groups).duplicated()
+    record.note(f"Left out cases whose tissue is also under another id: {listing(cases['patient'][repeated])}.")
+    return cases[~repeated].reset_index(drop=True)

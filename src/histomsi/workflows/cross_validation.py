@@ -72,10 +72,12 @@ class FoldPlan:
         seeds = range(self.seed, self.seed + self.repeats) if self.folds else []
         return [make_folds(labels.iloc[:, 0].to_numpy(), self.folds, seed, keys) for seed in seeds]
 
-    def final_patients(self, patients: Patients, names: list[str]) -> np.ndarray:
-        """Whom the saved model learns from: everyone but a fixed split's test patients."""
+    def final_patients(self, patients: Patients, names: list[str], groups: np.ndarray | None) -> np.ndarray:
+        """Whom the saved model learns from: everyone but a fixed split's test patients, and their duplicates."""
         folds = split_folds(patients.column(self.split, names)) if self.split else np.zeros(len(names))
-        return folds == TRAINING_ONLY if set(folds) == {TRAINING_ONLY, 0} else np.ones(len(names), bool)
+        if set(folds) != {TRAINING_ONLY, 0}:
+            return np.ones(len(names), bool)
+        return folds != 0 if groups is None else ~np.isin(groups, groups[folds == 0])
 
 
 @dataclass(frozen=True)
@@ -133,11 +135,15 @@ class CrossValidation:
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """A row for each patient. Over repeats, scores are averaged, and the fold is the first repeat's."""
+        """A row for each patient. Over repeats, it has the mean score, the commoner call and the first fold."""
         table = _public(self.runs.drop_duplicates("patient")).drop(columns="run", errors="ignore")
         means = self.runs.groupby("patient", sort=False).mean(numeric_only=True).set_axis(table.index)
-        calls = {f"{target}_call": means[f"{target}_call"].ge(0.5).astype("Int64") for target in self.targets}
-        return table.assign(**means.filter(table.select_dtypes("floating").columns), **calls)
+        calls = {
+            f"{target}_call": means[f"{target}_call"].astype("Float64").ge(0.5).astype("Int64")
+            for target in self.targets
+        }
+        table = table.assign(**means.filter(table.select_dtypes("floating").columns), **calls)
+        return table.drop(columns=[f"{target}_threshold" for target in self.targets if "run" in self.runs])
 
     @property
     def repeats(self) -> pd.DataFrame | None:

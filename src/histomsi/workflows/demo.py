@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from histomsi.cohort.tables import write_table
+from histomsi.errors import InputError
 from histomsi.files import write_text
 from histomsi.progress import progress
 from histomsi.slides.layout import TILE_PX
@@ -34,6 +35,9 @@ def demo(out: str | Path = "histomsi-demo") -> Demo:
     """Leave `out/report.html` for the new patients, and the cohort and the training run in folders beside it."""
     folder = claim_folder(out, "predict")
     cohort = folder / "synthetic-cohort"
+    if any(folder.iterdir()) and not cohort.is_dir():
+        raise InputError(f"{folder} isn't empty, and the demo needs a folder of its own. Give another -o.")
+    cohort.mkdir(exist_ok=True)
     table = _make_cohort(cohort)
     # The tissue filter knows only real tissue.
     training = train(

@@ -188,6 +188,7 @@ def _write(evaluation: Evaluation, out: Path, record: RunRecord, source: str, no
     from histomsi.reports.evaluation import write_evaluation  # Plotting is slow to import, and may not be needed.
     from histomsi.reports.page import write_page
 
+    record.write(out)
     with record.stage("report"):
         section = write_evaluation(evaluation, out)
         write_page(out / "report.html", "evaluate.html", section=section, source=source, notes=notes)

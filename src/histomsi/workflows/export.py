@@ -14,10 +14,11 @@ from histomsi.settings import validated
 from histomsi.slides.bags import RegionTiles
 from histomsi.slides.cut_tiles import write_tiles
 from histomsi.slides.extraction import Extractor
-from histomsi.slides.feature_files import Features, write_feature_file
+from histomsi.slides.feature_files import Features, is_others_feature_file, write_feature_file
+from histomsi.slides.layout import EXPORT_FORMAT
 from histomsi.slides.preprocessing import Preprocessing
 from histomsi.slides.tissue import TISSUE_CLASSES
-from histomsi.workflows.output import claim_folder
+from histomsi.workflows.output import claim_folder, refuse_to_overwrite
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import Inputs, SlideOptions, SlideRun, asked_preprocessing, input_list
 
@@ -83,6 +84,9 @@ def _export(
     record = RunRecord(command, {**options, **settings, "field_um": fields}, input_list(inputs))
     folder = claim_folder(out, command)
     run = SlideRun(inputs, folder, options, record)
+    targets = (place(folder, region.name, field) for region in run.regions for field in fields)
+    refuse_to_overwrite(path for path in targets if path.is_file() and is_others_feature_file(path))
+    record.write(folder)
 
     def start(extractor: Extractor, tiles: RegionTiles) -> None:
         if not tiles.has_pixels:
@@ -117,7 +121,7 @@ def _write_tiles(extractor: Extractor, tiles: RegionTiles, folder: Path) -> None
     layout, stain = tiles.layout.to_arrays(), extractor.preprocessing.stain
     arrays = {**layout.arrays, "tiles": tiles.kept} | ({} if tiles.tissue is None else {"tissue": tiles.tissue})
     key = digest(tiles.key, layout.header, stain, tiles.kept.tolist(), tiles.tissue is None)
-    manifest = Arrays(arrays, {**layout.header, "format": 1, "stain": stain, "key": key})
+    manifest = Arrays(arrays, {**layout.header, "format": EXPORT_FORMAT, "stain": stain, "key": key})
     write_tiles(
         folder,
         manifest,

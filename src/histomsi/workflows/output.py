@@ -1,26 +1,57 @@
-"""The output folder of a run."""
+"""The output folder of a run. Nothing in it that histomsi didn't write is ever replaced or removed."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
+from histomsi.cohort.text import listing
 from histomsi.errors import InputError
+from histomsi.files import remove_leftovers
 
 FINGERPRINTS = "fingerprints.safetensors"
-REPORTING_COMMANDS = {"train", "predict", "evaluate", "calibrate", "audit"}
+_EVALUATION = {"report.html", "metrics.json", "evaluation.json"}
+_SCORES = {"predictions.csv", "regions.csv"}
+# Beside run.json, which a command writes before any of these, and so marks them as its own.
+RESULTS: dict[str, set[str]] = {
+    "tile": set(),
+    "embed": set(),
+    "predict": {*_EVALUATION, *_SCORES, FINGERPRINTS},
+    "train": {*_EVALUATION, *_SCORES, "repeats.csv", "model.safetensors", "audit.json"},
+    "evaluate": _EVALUATION,
+    "calibrate": {*_EVALUATION, "model.safetensors"},
+    "audit": {"report.html", "audit.json"},
+}
 
 
 def claim_folder(out: str | Path, command: str) -> Path:
-    """Make the folder. A command may be run into it again, but may not overwrite another command's results."""
+    """Make the folder. A command may be run into it again, but may not overwrite anyone else's results."""
     folder = Path(out).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"-o needs a folder, and {folder} is a file.")
-    try:
-        earlier = json.loads((folder / "run.json").read_bytes())["command"]
-    except (OSError, ValueError, LookupError, TypeError):
-        earlier = None
-    if earlier in REPORTING_COMMANDS - {command}:
-        raise InputError(f"{folder} holds the results of {earlier}, which {command} would overwrite. Give another -o.")
+    earlier = earlier_command(folder)
+    if earlier != command:
+        if earlier and RESULTS.get(earlier):
+            raise InputError(
+                f"{folder} holds the results of {earlier}, which {command} would overwrite. Give another -o."
+            )
+        names = RESULTS[command] | (set() if earlier else {"run.json"})
+        refuse_to_overwrite(folder / name for name in sorted(names) if (folder / name).exists())
     folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(".*.partial"):  # from a run that was killed
-        leftover.unlink()
+    remove_leftovers(folder)
     return folder
+
+
+def earlier_command(folder: Path) -> str | None:
+    try:
+        record = json.loads((folder / "run.json").read_bytes())
+        return record["command"] if "histomsi" in record["versions"] else None
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def refuse_to_overwrite(others_files: Iterable[Path]) -> None:
+    if paths := list(others_files):
+        raise InputError(
+            f"This run would overwrite {listing(path.name for path in paths)} in {paths[0].parent}, which histomsi "
+            "didn't write. Give another -o."
+        )

@@ -46,20 +46,19 @@ class Patients:
         cls, regions: Sequence[Region], clinical: TableSource | None, options: TableOptions, record: RunRecord
     ) -> "Patients":
         table = None if clinical is None else ClinicalTable.read(clinical, options.get("patient_column"))
-        names = [region.name for region in regions]
-        listed = table.slide_owners(names) if table else {}
-        if (source := options.get("slide_table")) is not None:
-            listed = _with_slide_table(listed, source, names, options.get("patient_column"))
-        if listed and (unlisted := [name for name in names if name not in listed and not tcga_patient(name)]):
-            record.note(f"No table lists {counted(len(unlisted), 'slide')}, named as patients: {listing(unlisted)}.")
-        owners = {name: listed.get(name) or tcga_patient(name) or name for name in names}
+        slide_table = options.get("slide_table")
+        second = (
+            None if slide_table is None else ClinicalTable.read_preferring(slide_table, options.get("patient_column"))
+        )
+        owners = _owners(regions, table, second, record)
         if table:
             matching = table.match(owners.values())
             if not matching.rows:
                 raise InputError(
                     f"No patient is in both {table.name}, which has {listing(matching.without_image, 3)}, and the "
                     f"images, which have {listing(matching.without_row, 3)}. Add a slide column that gives each "
-                    f"file's name, or use --slide-table. {' '.join(matching.hints)}".strip()
+                    f"file's name, or use --slide-table."
+                    + "".join(f" {hint}" for hint in matching.hints if not hint.startswith("No id matches"))
                 )
             if matching.without_row:
                 unmatched = f"{counted(len(matching.without_row), 'patient')}: {listing(matching.without_row)}"
@@ -97,18 +96,47 @@ class Patients:
         return self.table.column(name, patients).reindex(patients).fillna("")
 
 
-def _with_slide_table(
-    listed: dict[str, str], source: TableSource, names: list[str], header: str | None
+def _owners(
+    regions: Sequence[Region], table: ClinicalTable | None, slide_table: ClinicalTable | None, record: RunRecord
 ) -> dict[str, str]:
-    table = ClinicalTable.read_preferring(source, header)
-    owners = table.slide_owners(names)
-    if not owners:
+    listed, also_listed = (_listed(source, regions) for source in (table, slide_table))
+    if slide_table and not also_listed:
         raise InputError(
-            f"{table.name} lists none of the slides, such as {listing(names, 3)}. It needs a column of patients, and "
-            "one headed slide or filename."
+            f"{slide_table.name} lists none of the slides, such as {listing((r.name for r in regions), 3)}. It needs a "
+            "column of patients, and one headed slide or filename."
         )
-    if torn := [name for name in owners if listed.get(name, owners[name]) != owners[name]]:
+    if torn := [name for name in also_listed if listed.get(name, also_listed[name]) != also_listed[name]]:
         raise InputError(
-            f"{table.name} and the clinical table give {listing(torn)} to different patients. Correct one."
+            f"The slide table and the clinical table give {listing(torn)} to different patients. Correct one."
         )
-    return listed | owners
+    listed |= also_listed
+    # Where a table says which slides a patient has, a file that merely bears the patient's id isn't one of them.
+    spoken_for = {
+        p.casefold() for source in (table, slide_table) if source and listed for p in source.patients_with_slides()
+    }
+    patients = {patient.casefold() for patient in table.patients} if table else set()
+    owners, unlisted, nested = {}, [], defaultdict(list)
+    for region in regions:
+        name, parent = region.name, region.place.parent.name if region.place else ""
+        if owner := listed.get(name) or tcga_patient(name):
+            owners[name] = owner
+        elif listed:
+            owners[name] = f"{name} (not listed)" if name.casefold() in spoken_for else name
+            unlisted.append(name)
+        elif name.casefold() not in patients and parent.casefold() in patients:
+            owners[name] = parent
+            record.note("Where a slide's name isn't a patient's id, the name of its folder was taken for one.")
+        else:
+            owners[name] = name
+            nested[parent].append(name)
+    if unlisted:
+        record.note(f"No table lists {counted(len(unlisted), 'slide')}, each taken for a patient: {listing(unlisted)}.")
+    if len(nested) > 1 and not table and max(map(len, nested.values())) > 1:
+        record.note("Each slide or folder of tiles is taken for one patient. To join a patient's, give --slide-table.")
+    return owners
+
+
+def _listed(table: ClinicalTable | None, regions: Sequence[Region]) -> dict[str, str]:
+    places = {region.name: str(region.place or region.name) for region in regions}
+    owners = table.slide_owners(places.values()) if table else {}
+    return {name: owners[place] for name, place in places.items() if place in owners}

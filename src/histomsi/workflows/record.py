@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -48,7 +49,7 @@ class RunRecord:
         self.seconds[name] = round(self.seconds.get(name, 0) + time.perf_counter() - start, 3)
 
     def note(self, *sentences: str) -> None:
-        for sentence in sentences:
+        for sentence in (re.sub("^the table", "The table", given) for given in sentences):
             if sentence not in self.notes:
                 self.notes.append(sentence)
                 log.warning("%s", sentence)

@@ -14,14 +14,13 @@ from histomsi.errors import RegionError
 from histomsi.methods.model import Model, Predictor, gather_evidence
 from histomsi.slides.bags import Bag, RegionTiles
 from histomsi.slides.extraction import Extractor
-from histomsi.slides.preprocessing import Preprocessing
 from histomsi.workflows.patients import Patients
 from histomsi.workflows.slide_run import SlideRun
 
 DIGITS = 7
 
 
-def features_for(model: Model, preprocessing: Preprocessing, run: SlideRun) -> list[RegionTiles]:
+def features_for(model: Model, run: SlideRun) -> list[RegionTiles]:
     """Every region, prepared as the model's own were, and refused if it is unlike them."""
 
     def select(extractor: Extractor, tiles: RegionTiles) -> None:
@@ -33,7 +32,7 @@ def features_for(model: Model, preprocessing: Preprocessing, run: SlideRun) -> l
         extractor.embed(tiles)
         model.familiar.require_familiar(tiles.features())
 
-    extractor = run.extractor(preprocessing, score_shift=model.score_shift, fp32=model.card.fp32_only, scoring=True)
+    extractor = run.extractor(model.card.recipe, score_shift=model.score_shift, fp32=model.card.fp32_only, scoring=True)
     return run.work(extractor, [select, embed], run.regions)
 
 

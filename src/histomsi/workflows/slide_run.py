@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -21,7 +21,7 @@ from histomsi.slides.feature_files import FeatureSource
 from histomsi.slides.preprocessing import Preprocessing
 from histomsi.slides.regions import Region, find_regions
 from histomsi.slides.slide import GIVE_MPP, PLAUSIBLE_MPP
-from histomsi.slides.sources import Reading
+from histomsi.slides.sources import Reading, SlideSource
 from histomsi.slides.store import Store
 from histomsi.slides.tile_folders import ReadyCutTiles
 from histomsi.workflows.record import RunRecord
@@ -61,7 +61,7 @@ class SlideRun:
             self.regions = [Region(str(name), None, FeatureSource.of_array(bag)) for name, bag in inputs.items()]
         else:
             paths = [Path(given).expanduser() for given in input_list(inputs)]
-            self.regions, notes = find_regions(paths, self.reading, skip=out) if paths else ([], [])
+            self.regions, notes = find_regions(paths, self.reading, out) if paths else ([], [])
             record.note(*notes)
         if not self.regions:
             raise InputError("Give slides, folders of tiles or feature files as INPUT.")
@@ -102,10 +102,14 @@ class SlideRun:
             def each(function: Callable[[Any], Any], chunks: list[Any]) -> Iterator[Any]:
                 nonlocal left
                 share = left * (0.5 if step is not steps[-1] else 0.95) / max(len(chunks), 1)
-                for result in chunk_pool.map(function, chunks):
-                    left -= share
-                    advance(share)
-                    yield result
+                futures = [chunk_pool.submit(function, chunk) for chunk in chunks]
+                try:
+                    for future in futures:
+                        yield future.result()
+                        left -= share
+                        advance(share)
+                finally:  # the slide is closed next, so no chunk may still be reading it
+                    wait([future for future in futures if not future.cancel()])
 
             tiles = RegionTiles(region)
             try:
@@ -140,6 +144,16 @@ class SlideRun:
                     "" if self.reading.mpp else f", each {tiles.layout.field_um:g} µm wide (--mpp gives their scale)"
                 )
                 self.record.note(f"Ready-cut tiles are taken as already selected{scale}.")
+                if tiles.layout.omitted:
+                    self.record.note(f"{name}: left out {tiles.layout.omitted} images of another size or shape.")
+                if blank := int((~tiles.fingerprints.any(axis=1)).sum()):
+                    self.record.note(
+                        f"{name}: {blank} of its ready-cut tiles show no tissue, and were used all the same."
+                    )
+            if self.reading.roi and not isinstance(tiles.region.source, SlideSource):
+                self.record.note("--roi applies only to slides, not to tiles or features.")
+            if self.reading.mpp and not isinstance(tiles.region.source, SlideSource | ReadyCutTiles):
+                self.record.note("--mpp doesn't apply to features or to the output of tile, whose scale is settled.")
         done = [tiles for tiles in results if not tiles.error]
         self.record.counts |= {
             "regions": len(results),

@@ -17,10 +17,11 @@ from histomsi.cohort.tables import TableSource
 from histomsi.cohort.text import listing
 from histomsi.cohort.variables import ClinicalCoding
 from histomsi.methods.model import Model, ModelCard, Predictor, TargetCard
-from histomsi.methods.recipe import load_recipe
+from histomsi.methods.recipe import Recipe, load_recipe
 from histomsi.methods.recognition import FamiliarTissue, KnownPatients
 from histomsi.methods.validation import Trainer
 from histomsi.networks.encoders import find_encoder
+from histomsi.networks.tissue_filter import TissueHead
 from histomsi.progress import progress
 from histomsi.reports.training import write_training_report
 from histomsi.settings import several
@@ -82,28 +83,12 @@ def train(
         audited_columns(patients, several(bias), labels.index.tolist())
         plan.assign(patients, labels)
 
-    def fit(fp32: bool) -> tuple[list[Bag], list[Bag], Trainer, ClinicalCoding, dict[str, Predictor], bool]:
-        with record.stage("features"):
-            everyone, agrees = training_bags(run, patients, labels.index, chosen, fp32=fp32)
-        bags = [bag for bag in everyone if bag.usable]
-        names = [bag.patient for bag in bags]
-        coding, values = _clinical_inputs(patients, several(use), names)
-        with record.stage("fit"), progress("Fitting", len(codings)) as advance:
-            groups = plan.groups(patients, labels.loc[names], shared_tiles(bags))
-            trainer = Trainer.of(chosen, bags, values, groups, seed)
-            predictors = {}
-            for name in codings:
-                predictors[name] = trainer.fit(
-                    name, labels.loc[names, name].to_numpy(), plan.final_patients(patients, names)
-                )
-                advance(1)
-            return everyone, bags, trainer, coding, predictors, agrees(list(predictors.values()))
-
-    everyone, bags, trainer, coding, predictors, agreed = fit(fp32=False)
-    if not agreed:
-        everyone, bags, trainer, coding, predictors, _ = fit(fp32=True)
+    fitted = _fit(run, patients, labels, chosen, plan, several(use), fp32=False)
+    if fp32_only := not fitted.agrees_with_fp32:
+        fitted = _fit(run, patients, labels, chosen, plan, several(use), fp32=True)
+    everyone, trainer, coding = fitted.everyone, fitted.trainer, fitted.coding
     run.account([tiles for bag in everyone for tiles in bag.regions])
-    names = [bag.patient for bag in bags]
+    bags, names = trainer.bags, [bag.patient for bag in trainer.bags]
     with record.stage("cross-validate"):
         validation = CrossValidation.run(trainer, plan, patients, everyone, labels)
         evaluation = scoring.evaluate_scores(validation.runs, list(codings), patients) if plan.validates else None
@@ -112,7 +97,13 @@ def train(
         used = coding.encode(patients.table, names).shown
         findings = audit_cohort(bags, labels.loc[names], biases, used, validation.scores(names), seed=seed)
 
-    learned_from = plan.final_patients(patients, names)
+    if chosen.views and not any(tiles.has_pixels for bag in bags for tiles in bag.usable):
+        chosen = chosen.model_copy(update={"views": 0})
+        if bags[0].usable[0].encoder:
+            record.note(
+                "Features can't be augmented. A model trained on the slides or tiles copes better with new stains."
+            )
+    learned_from = fitted.learned_from
     card = ModelCard(
         about=about,
         title=title or f"Model for {listing(codings, quote=False)}",
@@ -123,12 +114,14 @@ def train(
             name: _target_card(label_coding, labels.loc[names, name][learned_from], evaluation, name)
             for name, label_coding in codings.items()
         },
-        fp32_only=not agreed,
+        fp32_only=fp32_only,
+        tissue_filter=TissueHead.load().identity,
     )
     seen = [bag for bag, learned in zip(bags, learned_from, strict=True) if learned]
-    supported = {name: validation.support(name, predictor) for name, predictor in predictors.items()}
+    supported = {name: validation.support(name, predictor) for name, predictor in fitted.predictors.items()}
     model = Model(card, supported, KnownPatients.of(seen), FamiliarTissue.of(seen))
     record.counts["patients"] = len(bags)
+    record.write(folder)
     with record.stage("report"):
         model.save(folder / "model.safetensors")
         scoring.write_scores(validation.predictions, folder / "predictions.csv")
@@ -141,6 +134,42 @@ def train(
     return Training(
         model, validation.predictions, validation.regions, evaluation, findings, folder / "report.html", record
     )
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    everyone: list[Bag]  # the trainer has only the usable ones
+    trainer: Trainer
+    coding: ClinicalCoding
+    learned_from: np.ndarray
+    predictors: dict[str, Predictor]
+    agrees_with_fp32: bool
+
+
+def _fit(
+    run: SlideRun,
+    patients: Patients,
+    labels: pd.DataFrame,
+    recipe: Recipe,
+    plan: FoldPlan,
+    use: list[str],
+    *,
+    fp32: bool,
+) -> _Fitted:
+    with run.record.stage("features"):
+        everyone, agrees = training_bags(run, patients, labels.index, recipe, fp32=fp32)
+    bags = [bag for bag in everyone if bag.usable]
+    names = [bag.patient for bag in bags]
+    coding, values = _clinical_inputs(patients, use, names)
+    with run.record.stage("fit"), progress("Fitting", labels.shape[1]) as advance:
+        groups = plan.groups(patients, labels.loc[names], shared_tiles(bags))
+        trainer = Trainer.of(recipe, bags, values, groups, plan.seed)
+        learned_from = plan.final_patients(patients, names, groups)
+        predictors = {}
+        for target, own in labels.loc[names].items():
+            predictors[str(target)] = trainer.fit(str(target), own.to_numpy(), learned_from)
+            advance(1)
+        return _Fitted(everyone, trainer, coding, learned_from, predictors, agrees(list(predictors.values())))
 
 
 def _clinical_inputs(patients: Patients, use: list[str], names: list[str]) -> tuple[ClinicalCoding, np.ndarray]:

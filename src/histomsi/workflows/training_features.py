@@ -62,6 +62,8 @@ def labelled_patients(
     assert patients.table
     if not targets:
         raise InputError("Name the column to predict with --target.")
+    if clashing := [target for target in targets if target.removesuffix("_image") in set(targets) - {target}]:
+        raise InputError(f"The columns of {listing(clashing)} would clash with another target's. Rename it.")
     read = {target: patients.labels(target) for target in targets}
     labels = pd.DataFrame({target: values for target, (values, _) in read.items()})
     headers = {patients.table.header(target) for target in targets}
