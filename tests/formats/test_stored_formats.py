@@ -26,4 +26,4 @@ def test_a_format_1_model_gives_its_scores(tmp_path):
 def test_format_1_tiles_and_features_open(tmp_path, source):
     result = histomsi.predict(V1 / source, tmp_path, keep="all")
     assert result.predictions[["patient", "status", "n_tiles"]].to_numpy().tolist() == [["synthetic", "ok", 1]]
-    assert result.regions["tissue_mm2"][0] == pytest.approx(0.066, abs=0.002)
+    assert result.regions["tissue_mm2"][0] == 0.064

@@ -16,6 +16,7 @@ from histomsi.runtime.network import Network, Precision
 from histomsi.runtime.openvino_import import ov
 from histomsi.runtime.quantise import quantise
 
+QUEUED_TILES = 8
 _FIRST_INFERENCE = threading.Lock()
 
 
@@ -43,10 +44,19 @@ class CpuBackend:
         local = threading.local()
 
         def run(tiles: np.ndarray) -> np.ndarray:
-            if not hasattr(local, "request"):
-                local.request = compiled.create_infer_request()
+            if not hasattr(local, "requests"):
+                local.requests = [compiled.create_infer_request() for _ in range(QUEUED_TILES)]
+            outputs = []
             # A tile at a time stays in the processor's cache, and its result can't depend on its neighbours.
-            return np.concatenate([local.request.infer(tile[None])[0] for tile in tiles])
+            # Several are queued, so that a small slide or the last chunk also uses the idle cores.
+            for start in range(0, len(tiles), QUEUED_TILES):
+                queued = list(zip(local.requests, tiles[start : start + QUEUED_TILES], strict=False))
+                for request, tile in queued:
+                    request.start_async(tile[None])
+                for request, _ in queued:
+                    request.wait()
+                    outputs.append(request.get_output_tensor().data.copy())
+            return np.concatenate(outputs)
 
         # OpenVINO sets up its NumPy bindings at the first inference, and two threads that get there together deadlock.
         with _FIRST_INFERENCE:

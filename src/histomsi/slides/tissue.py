@@ -24,7 +24,7 @@ TUMOUR = TISSUE_CLASSES.index("TUM")
 KEEP_ALL = ("all",)
 FILTER_FIELD_UM = 256.0
 # Above the share of healthy tissue that the filter mistakes for tumour.
-CONVINCING_SHARE = 1 / 3
+CONVINCING_SHARE = 1 / 6
 FOCUS_TILES = 10
 
 
