@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import h5py
@@ -119,7 +120,7 @@ def test_features_are_in_stamps_layout_and_the_wrong_ones_are_refused(demo, tmp_
         assert (file.attrs["unit"], file.attrs["tile_size_um"], file.attrs["tile_size_px"]) == ("um", 256, 224)
 
     def status(**options):
-        return histomsi.predict(tmp_path / "f", tmp_path / "p", **options).predictions["status"][0]
+        return histomsi.predict(tmp_path / "f", tempfile.mkdtemp(dir=tmp_path), **options).predictions["status"][0]
 
     assert "--stain none" in status(model=demo / "training")
     assert status(stain="none") == "features without tissue classes"
