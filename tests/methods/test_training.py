@@ -244,3 +244,12 @@ def test_a_test_patients_duplicate_stays_out_of_the_saved_model(tmp_path):
     bags["0-001"] = bags["0-058"]
     model = train(tmp_path, bags, table.assign(set=np.where(table.index < 40, "train", "test")), split="set").model
     assert not histomsi.predict(bags, tmp_path / "p", model=model).predictions["in_training"][40:].any()
+
+
+def test_copies_that_no_folds_can_keep_apart_are_not_cross_validated(tmp_path):
+    bags, table = feature_cohort(60)
+    names = list(bags)
+    copies = {name: bags[names[index % 3]] for index, name in enumerate(names)}
+    with pytest.raises(InputError, match="share tiles"):
+        train(tmp_path, copies, table)
+    assert train(tmp_path, copies, table, folds=0).evaluation is None

@@ -9,7 +9,7 @@ import pandas as pd
 
 from histomsi.analysis.duplicates import Overlap, linked_groups
 from histomsi.cohort.folds import TRAINING_ONLY, make_folds, split_folds
-from histomsi.cohort.text import value_key
+from histomsi.cohort.text import listing, value_key
 from histomsi.errors import InputError
 from histomsi.methods.model import Predictor
 from histomsi.methods.validation import Trainer
@@ -56,11 +56,12 @@ class FoldPlan:
             return asked if linked is None else linked
         try:
             make_folds(labels.iloc[:, 0].to_numpy(), self.folds, self.seed, linked.tolist())
-        except InputError:
-            patients.record.note(
-                "So many patients share tiles that no folds keep them apart. The figures are inflated."
-            )
-            return asked
+        except InputError as error:
+            pairs = listing((f"{names[o.first]} and {names[o.second]}" for o in overlaps), quote=False)
+            raise InputError(
+                f"These patients share tiles, and no {self.folds} folds keep them apart: {pairs}. Remove the copies, "
+                "or give --folds 0 to train without cross-validation."
+            ) from error
         return linked
 
     def assign(self, patients: Patients, labels: pd.DataFrame, groups: np.ndarray | None = None) -> list[np.ndarray]:
