@@ -66,6 +66,10 @@ class TestPatients:
         touch(tmp_path, "P1/A/0.png", "P1/B/0.png", "P2/tiles/0.png")
         assert owners(tmp_path, patient=["P1", "P2"], msi=["MSS", "MSI"]) == {"A": "P1", "B": "P1", "P2": "P2"}
 
+    def test_a_numbered_batch_is_not_the_patient_of_that_number(self, tmp_path):
+        touch(tmp_path, "1/2.svs", "2/3.svs", "2/57.svs")
+        assert owners(tmp_path, patient=["1", "2", "3"], msi=["MSS"] * 3) == {"2": "2", "3": "3", "57": "57"}
+
     def test_a_class_is_not_a_patient(self, tmp_path):
         touch(tmp_path, "MSIMUT/a_0.png", "MSS/b_0.png")
         with pytest.raises(InputError, match="a folder of their own"):

@@ -115,9 +115,20 @@ def _owners(
         p.casefold() for source in (table, slide_table) if source and listed for p in source.patients_with_slides()
     }
     patients = {patient.casefold() for patient in table.patients} if table else set()
+    # A folder that holds another patient's slide is a batch, even if its name is also an id.
+    batches = {
+        region.place.parent
+        for region in regions
+        if region.place
+        and region.name.casefold() in patients
+        and region.name.casefold() != region.place.parent.name.casefold()
+    }
     owners, unlisted, nested = {}, [], defaultdict(list)
     for region in regions:
-        name, parent = region.name, region.place.parent.name if region.place else ""
+        name, parent = (
+            region.name,
+            region.place.parent.name if region.place and region.place.parent not in batches else "",
+        )
         if owner := listed.get(name) or tcga_patient(name):
             owners[name] = owner
         elif listed:
