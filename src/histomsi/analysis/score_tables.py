@@ -38,8 +38,7 @@ class ScoreTable:
         rows = _read_rows(source)
         if preferred_column and columns_named(rows, preferred_column):
             score_column = preferred_column
-        named = columns_named(rows, patient_column) if patient_column else []
-        id_header = named[0] if named else find_patient_column(rows)
+        id_header = find_patient_column(rows, patient_column)
         self._rows = rows[rows[id_header] != ""]
         self.score_columns = find_score_columns(rows, id_header, score_column)
         # Without the model's own output, which must never be taken for the labels.

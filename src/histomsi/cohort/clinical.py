@@ -51,8 +51,7 @@ class ClinicalTable:
     def read_preferring(cls, source: TableSource, patient_column: str | None) -> Self:
         """For a second table, which may head its patients differently."""
         rows = read_table(source)
-        named = columns_named(rows, patient_column) if patient_column else []
-        return cls(rows, named[0] if named else find_patient_column(rows))
+        return cls(rows, find_patient_column(rows, patient_column))
 
     def has(self, name: str) -> bool:
         """Whether any column answers to `name`. If several do, using it explains how to choose."""
@@ -166,8 +165,10 @@ class ClinicalTable:
         return own
 
 
-def find_patient_column(rows: pd.DataFrame) -> str:
-    """The column of patient ids in a table from `read_table`, by its header or by its TCGA barcodes."""
+def find_patient_column(rows: pd.DataFrame, preferred: str | None = None) -> str:
+    """The column of patient ids: `preferred` if the table has it, or else by its header or its TCGA barcodes."""
+    if preferred and (named := columns_named(rows, preferred)):
+        return named[0]
     found = patient_headers(rows.columns) or [
         header for header in rows.columns if all(map(tcga_patient, rows[header].head(20)))
     ]

@@ -12,6 +12,7 @@ from PIL import Image
 
 from histomsi.errors import RegionError
 from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels, Level, mpp_from_resolution, on_white
+from histomsi.slides.quality import GIVE_HE
 
 CACHE_PIXELS = 16_000_000
 MAX_SEGMENT_PIXELS = 100_000_000
@@ -89,7 +90,7 @@ def _pyramid_pages(file: tifffile.TiffFile) -> list[Any]:
     if full.samplesperpixel not in {3, 4} or not decodes_to_rgb:
         raise RegionError(
             "not H&E: its pixels are grey levels or fluorescence channels, not RGB",
-            "Give a brightfield scan of an H&E section",
+            GIVE_HE,
         )
     if full.dtype != np.uint8:
         raise RegionError(f"{full.bitspersample} bits a channel", "Export it as an 8-bit RGB TIFF")
