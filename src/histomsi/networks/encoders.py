@@ -10,7 +10,7 @@ from histomsi.runtime.network import Network
 from histomsi.slides.synthetic import probe_tiles
 
 if TYPE_CHECKING:
-    import torch
+    from histomsi.networks.modules import TileEncoder
 
 WEIGHTS = Path(__file__).parents[1] / "weights"
 
@@ -27,15 +27,16 @@ class Encoder:
     checkpoint: Checkpoint
     # Transformer blocks whose class token and mean patch token are joined. Empty for the network's own output.
     blocks: tuple[int, ...] = ()
+    with_maxima: bool = False  # a ResNet's maxima follow its means
 
     @property
     def identity(self) -> str:
-        return digest(self.checkpoint.sha256, self.checkpoint.architecture, self.blocks)
+        return digest(self.checkpoint.sha256, self.checkpoint.architecture, self.blocks, *["max"] * self.with_maxima)
 
-    def build(self) -> "torch.nn.Module":
-        from histomsi.networks.modules import TileEncoder
+    def build(self) -> "TileEncoder":
+        from histomsi.networks.modules import build_encoder
 
-        return TileEncoder(self).eval()
+        return build_encoder(self)
 
 
 DINOV2_SMALL = Checkpoint(
@@ -53,6 +54,7 @@ RESNET34 = Checkpoint(
 ENCODERS = {
     "resnet18": Encoder(RESNET18),
     "resnet34": Encoder(RESNET34),
+    "resnet34-avgmax": Encoder(RESNET34, with_maxima=True),
     "dinov2-small": Encoder(DINOV2_SMALL),
     # The last blocks describe everyday objects. The middle ones keep more of a tissue's texture.
     "dinov2-small-mid": Encoder(DINOV2_SMALL, blocks=(8, 10)),

@@ -13,34 +13,88 @@ from histomsi.errors import InputError
 from histomsi.networks.encoders import WEIGHTS, Checkpoint, Encoder
 from histomsi.slides.layout import TILE_PX
 
+TAIL_BLOCKS = 2
+
 
 class TileEncoder(torch.nn.Module):
+    """A trunk, whose activations can be cached, and a tail of last stages that can be tuned on them."""
+
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, encoder: Encoder, pixels: int = TILE_PX) -> None:
+    def __init__(self, backbone: Any) -> None:
         super().__init__()
-        self.backbone = load_backbone(encoder.checkpoint)
-        if pixels != TILE_PX:
-            self.backbone.set_input_size(img_size=pixels)
-        self.blocks = [block - 1 for block in encoder.blocks]
+        self.backbone = backbone
         self.register_buffer("mean", 255 * torch.tensor(IMAGENET_DEFAULT_MEAN).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(IMAGENET_DEFAULT_STD).view(3, 1, 1))
 
     def forward(self, tiles: torch.Tensor) -> torch.Tensor:
-        pixels = (tiles.permute(0, 3, 1, 2).float() - self.mean) / self.std
+        return self.tail(self.trunk(tiles))
+
+    def normalised(self, tiles: torch.Tensor) -> torch.Tensor:
+        return (tiles.permute(0, 3, 1, 2).float() - self.mean) / self.std
+
+    def trunk(self, tiles: torch.Tensor) -> torch.Tensor:
+        return self.backbone(self.normalised(tiles))
+
+    def tail(self, activations: torch.Tensor) -> torch.Tensor:
+        return activations
+
+    def tail_parameters(self) -> list[torch.nn.Parameter]:
+        """Empty for a network that can't be split."""
+        return []
+
+
+class ResNetEncoder(TileEncoder):
+    def __init__(self, backbone: Any, *, with_maxima: bool) -> None:
+        super().__init__(backbone)
+        self.with_maxima = with_maxima
+
+    def trunk(self, tiles: torch.Tensor) -> torch.Tensor:
+        net = self.backbone
+        return net.layer3(net.layer2(net.layer1(net.maxpool(net.act1(net.bn1(net.conv1(self.normalised(tiles))))))))
+
+    def tail(self, activations: torch.Tensor) -> torch.Tensor:
+        maps = self.backbone.layer4(activations)
+        means = self.backbone.global_pool(maps)
+        return torch.cat([means, maps.amax(dim=(2, 3))], dim=1) if self.with_maxima else means
+
+    def tail_parameters(self) -> list[torch.nn.Parameter]:
+        return list(self.backbone.layer4.parameters())
+
+
+class TransformerEncoder(TileEncoder):
+    def __init__(self, backbone: Any, blocks: tuple[int, ...]) -> None:
+        super().__init__(backbone)
+        self.blocks = blocks
+        backbone.blocks = backbone.blocks[: max(blocks, default=None)]
+        self.trunk_blocks = min([len(backbone.blocks) - TAIL_BLOCKS, *blocks])
+
+    def trunk(self, tiles: torch.Tensor) -> torch.Tensor:
+        net = self.backbone
+        tokens = net.norm_pre(net._pos_embed(net.patch_embed(self.normalised(tiles))))
+        return net.blocks[: self.trunk_blocks](tokens)
+
+    def tail(self, activations: torch.Tensor) -> torch.Tensor:
+        net, after = self.backbone, {self.trunk_blocks: activations}
+        for done in range(self.trunk_blocks, len(net.blocks)):
+            after[done + 1] = net.blocks[done](after[done])
         if not self.blocks:
-            return self.backbone(pixels)
-        outputs = self.backbone.forward_intermediates(
-            pixels,
-            indices=self.blocks,
-            return_prefix_tokens=True,
-            norm=True,
-            stop_early=True,
-            output_fmt="NLC",
-            intermediates_only=True,
-        )
-        return torch.cat([part for patches, prefix in outputs for part in (prefix[:, 0], patches.mean(1))], dim=1)
+            return net.forward_head(net.norm(after[len(net.blocks)]))
+        outputs = [net.norm(after[block]) for block in self.blocks]
+        return torch.cat([part for t in outputs for part in (t[:, 0], t[:, net.num_prefix_tokens :].mean(1))], dim=1)
+
+    def tail_parameters(self) -> list[torch.nn.Parameter]:
+        return list(self.backbone.blocks[self.trunk_blocks :].parameters())
+
+
+def build_encoder(encoder: Encoder, pixels: int = TILE_PX) -> TileEncoder:
+    backbone = load_backbone(encoder.checkpoint)
+    if pixels != TILE_PX:
+        backbone.set_input_size(img_size=pixels)
+    if isinstance(backbone, timm.models.ResNet):
+        return ResNetEncoder(backbone, with_maxima=encoder.with_maxima).eval()
+    return TransformerEncoder(backbone, encoder.blocks).eval()
 
 
 class QuarterEncoder(torch.nn.Module):
@@ -48,7 +102,7 @@ class QuarterEncoder(torch.nn.Module):
 
     def __init__(self, encoder: Encoder, crop_px: int, starts: tuple[int, int]) -> None:
         super().__init__()
-        self.encoder = TileEncoder(encoder, crop_px)
+        self.encoder = build_encoder(encoder, crop_px)
         self.sides = [slice(start, start + crop_px) for start in starts]
 
     def forward(self, tiles: torch.Tensor) -> torch.Tensor:

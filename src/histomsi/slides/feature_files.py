@@ -35,13 +35,17 @@ class Features:
 
 
 class FeatureSource:
-    def __init__(self, read: Callable[[float], Features]) -> None:
+    def __init__(self, read: Callable[[float], Features], fields: Callable[[], list[float]] = list) -> None:
         self._read = read
+        self.fields = fields  # the tiles' widths in µm; none if the source doesn't say, and so fits any
 
     @classmethod
     def of_files(cls, paths: Sequence[Path]) -> "FeatureSource":
         """One region's files, for one field each."""
-        return cls(lambda field_um: _read_field(paths, field_um))
+        return cls(
+            lambda field_um: _read_field(paths, field_um),
+            cache(lambda: [_read_file(path).layout.field_um for path in paths]),
+        )
 
     @classmethod
     def of_array(cls, array: np.ndarray) -> "FeatureSource":
