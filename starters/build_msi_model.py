@@ -8,7 +8,7 @@ from pathlib import Path
 
 import histomsi
 from histomsi.methods.model import STARTER_MODEL
-from histomsi.workflows.train import Training
+from histomsi.workflows.fitting import Training
 
 ABOUT = (
     "It learned from 2,639 tumour tiles of 245 TCGA patients, 38 of them MSI (Kather et al. 2019, CC BY 4.0). "

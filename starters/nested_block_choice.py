@@ -12,16 +12,17 @@ from pathlib import Path
 import numpy as np
 
 from histomsi.cohort.folds import make_folds
-from histomsi.methods.model import gather_evidence
-from histomsi.methods.recipe import load_recipe
-from histomsi.methods.validation import Trainer
+from histomsi.methods.linear import LinearMethod
+from histomsi.methods.method import IMAGE, Cohort, Job, Workshop
+from histomsi.methods.recipe import LinearRecipe
+from histomsi.methods.tile_features import TileFeatures
 from histomsi.networks.encoders import DINOV2_SMALL, ENCODERS, Encoder
 from histomsi.slides.bags import Bag
 from histomsi.stats.roc import auroc, auroc_interval
 from histomsi.workflows.patients import Patients
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import SlideRun
-from histomsi.workflows.training_features import training_bags
+from histomsi.workflows.training_features import TrainingBags
 
 BLOCKS = (4, 6, 8, 10, 12)
 CHOICES = [(block,) for block in BLOCKS] + [(4, 6), (6, 8), (8, 10), (10, 12)]
@@ -35,21 +36,23 @@ def with_blocks(bag: Bag, blocks: tuple[int, ...]) -> Bag:
 
 def main(data: Path, out: Path) -> None:
     ENCODERS["every-block"] = Encoder(DINOV2_SMALL, BLOCKS)
-    recipe = load_recipe("linear", {"encoder": "every-block", "views": 0, "inner_repeats": 1})
+    recipe = LinearRecipe(encoder="every-block", views=0)
     record = RunRecord("train", {}, [])
     run = SlideRun(data / "tcga/tiles", out, {}, record)
     patients = Patients.join(run.regions, data / "tcga/clinical.csv", {}, record)
-    bags, _ = training_bags(run, patients, patients.names, recipe)
+    bags = TrainingBags.extract(run, patients, patients.names, recipe).bags
     labels = patients.labels("msi")[0].to_numpy()
     folds = make_folds(labels, 5, seed=0)
     inner, outer = np.zeros((len(CHOICES), 5)), np.zeros((len(CHOICES), len(bags)))
     for row, blocks in enumerate(CHOICES):
-        trainer = Trainer.of(recipe, [with_blocks(bag, blocks) for bag in bags], np.empty((len(bags), 0)), None, 0)
+        own = [with_blocks(bag, blocks) for bag in bags]
+        method = LinearMethod(recipe, Cohort(own, ["msi"], labels[:, None], np.empty((len(bags), 0))), Workshop())
         for fold in range(5):
             known, tested = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
-            scorer, evidence = trainer.method.fit(known, labels[known], [make_folds(labels[known], 5, seed=1)])
+            fitted = method.fit(Job(known, [0], [make_folds(labels[known], 5, seed=1)], 0, lambda done: None))
+            evidence = fitted.held_out[:, 0, IMAGE]
             inner[row, fold] = auroc(labels[known], evidence)
-            held_out = gather_evidence(scorer, (trainer.bags[index].features() for index in tested)).value
+            held_out = np.array([fitted.scorer.score_tiles(TileFeatures.of(own[index])).mean() for index in tested])
             outer[row, tested] = (held_out - evidence.mean()) / evidence.std()
         print(blocks, auroc_interval(labels, outer[row]))
     chosen = inner.argmax(axis=0)

@@ -4,7 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["HistomsiError", "Model", "audit", "calibrate", "demo", "embed", "evaluate", "predict", "tile", "train"]
+__all__ = [
+    "Comparison",
+    "HistomsiError",
+    "Model",
+    "audit",
+    "calibrate",
+    "demo",
+    "embed",
+    "evaluate",
+    "predict",
+    "tile",
+    "train",
+]
 
 from histomsi.errors import HistomsiError
 
@@ -12,13 +24,19 @@ if TYPE_CHECKING:
     from histomsi.methods.model import Model
     from histomsi.workflows.audit import audit
     from histomsi.workflows.calibrate import calibrate
+    from histomsi.workflows.comparison import Comparison
     from histomsi.workflows.demo import demo
     from histomsi.workflows.evaluate import evaluate
     from histomsi.workflows.export import embed, tile
     from histomsi.workflows.predict import predict
     from histomsi.workflows.train import train
 
-_HOMES = {"Model": "methods.model", "embed": "workflows.export", "tile": "workflows.export"}
+_HOMES = {
+    "Comparison": "workflows.comparison",
+    "Model": "methods.model",
+    "embed": "workflows.export",
+    "tile": "workflows.export",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ import json
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,10 @@ class Arrays:
 
     def under(self, prefix: str) -> dict[str, np.ndarray]:
         return {name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)}
+
+    def numbered(self, prefix: str) -> list[dict[str, np.ndarray]]:
+        """The arrays under `prefix`0., `prefix`1. and so on."""
+        return list(takewhile(bool, (self.under(f"{prefix}{number}.") for number in count())))
 
     def save(self, path: Path) -> None:
         arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
@@ -67,6 +72,12 @@ def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndar
 def digest(*parts: object) -> str:
     """A short key for JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def array_digest(arrays: Mapping[str, np.ndarray]) -> str:
+    return digest(
+        {name: hashlib.sha256(np.ascontiguousarray(array).data).hexdigest() for name, array in arrays.items()}
+    )
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], header: str) -> str:

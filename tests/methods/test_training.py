@@ -14,12 +14,13 @@ from histomsi.cohort.tables import read_table
 from histomsi.errors import InputError
 from histomsi.methods.calibration import Calibration
 from histomsi.methods.method import Evidence
+from histomsi.methods.tile_features import TileFeatures
 
 
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
     """Drawing is most of a small run's time, and other tests look at the reports."""
-    monkeypatch.setattr("histomsi.workflows.train.write_training_report", lambda *args: None)
+    monkeypatch.setattr("histomsi.workflows.fitting.write_training_report", lambda *args: None)
     monkeypatch.setattr("histomsi.workflows.predict.write_prediction_report", lambda *args: None)
 
 
@@ -45,10 +46,10 @@ def test_a_planted_signal_is_found_and_carries_to_new_patients(tmp_path):
 
 def test_without_shrinkage_the_head_is_fishers_discriminant(tmp_path):
     bags, table = feature_cohort(400, tiles=lambda label, rng: 1)
-    scorer = train(tmp_path, bags, table, folds=0, settings={"shrinkage": 1e-4}).model.predictors["msi"].scorer
+    scorer = train(tmp_path, bags, table, folds=0, settings={"shrinkage": 1e-4}).model.scorers[0]
     features = np.concatenate(list(bags.values()))
     expected = LinearDiscriminantAnalysis().fit(features, table["msi"] == "MSI-H").decision_function(features)
-    assert np.corrcoef(scorer.score_tiles(features), expected)[0, 1] > 0.999
+    assert np.corrcoef(scorer.score_tiles(TileFeatures.of_rows(features, 256))[:, 0], expected)[0, 1] > 0.999
 
 
 def test_shuffled_labels_give_chance(tmp_path):

@@ -35,12 +35,14 @@ def audit_cohort(
     `scores` has a column for each target that has scores from a model which didn't see the patient.
     """
     tile_counts = pd.Series([bag.n_tiles for bag in bags], index=labels.index)
-    suspected = list(suspects(tile_counts, biases, clinical))
-    alpha = LABEL_ALPHA / len(suspected) / labels.shape[1]
+    has_images = tile_counts.any()
+    suspected = [own for own in suspects(tile_counts, biases, clinical) if has_images or own.kind != "tile_count"]
+    alpha = LABEL_ALPHA / max(len(suspected), 1) / labels.shape[1]
     findings = [check_suspect(suspect, labels[target], alpha, seed) for target in labels for suspect in suspected]
-    findings.append(duplicate_finding(bags, shared_tiles(bags)))
-    means = pd.DataFrame(np.stack([bag.features().mean(axis=0) for bag in bags]), index=labels.index)
-    for name, column in biases.items():
+    if has_images:
+        findings.append(duplicate_finding(bags, shared_tiles(bags)))
+        means = pd.DataFrame(np.stack([bag.features().mean(axis=0) for bag in bags]), index=labels.index)
+    for name, column in biases.items() if has_images else ():
         groups = as_groups(as_variable(column))
         linked = {target for target in labels if name in linked_biases(findings, str(target))}
         shown = features_finding(means, groups, labels.iloc[:, 0], FEATURE_ALPHA / biases.shape[1], seed)

@@ -26,7 +26,7 @@ class Overlap:
 
 
 def shared_tiles(bags: Sequence[Bag]) -> list[Overlap]:
-    most = max(MAX_COMPARED_TILES // sum(len(bag.regions) for bag in bags), FEWEST_PER_REGION)
+    most = max(MAX_COMPARED_TILES // max(sum(len(bag.regions) for bag in bags), 1), FEWEST_PER_REGION)
     return shared_fingerprints([bag.fingerprints(most) for bag in bags])
 
 

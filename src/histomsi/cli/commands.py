@@ -8,11 +8,13 @@ import typer
 import histomsi
 from histomsi.cli.messages import finish, say, show_findings, show_metrics, show_scores
 from histomsi.cli.options import (
+    AllRows,
     Biases,
     Clinical,
     Fields,
     Inputs,
     MaybeClinical,
+    MaybeInputs,
     ModelFile,
     Out,
     Seed,
@@ -57,16 +59,18 @@ def demo(out: Out = Path("histomsi-demo")) -> None:
 @app.command()
 @with_options(slide_options, label_options, patient_options)
 def predict(
-    inputs: Inputs,
     out: Out,
+    inputs: MaybeInputs = None,
     model: ModelFile = None,
     clinical: MaybeClinical = None,
     all_tiles: Annotated[bool, option("Score every kept tile, as is the default.", None, None, "--all-tiles")] = False,
+    all_rows: AllRows = False,
+    explain: Annotated[int, option("Highest patients to get attribution maps. Default: 10.", "N")] = 10,
     **shared: Any,
 ) -> None:
     """Score each patient, and write a report."""
-    result = histomsi.predict(**given(locals()))
-    if result.record.counts["regions_read"]:
+    result = histomsi.predict(**given(locals(), inputs=inputs or []))
+    if result.record.counts["regions_read"] or not result.record.skipped:
         show_scores(result.predictions)
     show_metrics(result.evaluation)
     finish(result.record, f"Report: {result.report}")
@@ -75,23 +79,35 @@ def predict(
 @app.command()
 @with_options(slide_options, label_options, patient_options)
 def train(
-    inputs: Inputs,
     out: Out,
     clinical: Clinical,
-    target: Targets,
-    recipe: Annotated[str, option("A recipe's name, or a TOML file. Default: linear.", "NAME|FILE")] = "linear",
+    inputs: MaybeInputs = None,
+    target: Annotated[
+        list[str] | None, option("Column of labels, once for each. The first is primary.", "COLUMN")
+    ] = None,
+    recipe: Annotated[
+        list[str] | None,
+        option("linear, xdeep, idars, E1 to E9, image, or a TOML file. Several are compared.", "NAME|FILE"),
+    ] = None,
     settings: Annotated[list[str] | None, option("Change the recipe.", "KEY=VALUE", None, "--set")] = None,
     use: Annotated[list[str] | None, option("Clinical column to use as an input.", "COLUMN")] = None,
     bias: Biases = None,
-    folds: Annotated[int, option("Default: 5. With 0, only the final model is trained.", "N")] = 5,
+    by: Annotated[list[str] | None, option("Column of subgroups. Default: stage.", "COLUMN")] = None,
+    folds: Annotated[int | None, option("Default: the recipe's, mostly 5. With 0, only the final model.", "N")] = None,
     repeats: Annotated[int, option("Repeat the cross-validation. Default: 1.", "N")] = 1,
     group: Annotated[str | None, option("Keep each value of this column in one fold.", "COLUMN")] = None,
     split: Annotated[str | None, option("Column that says train or test, or names folds.", "COLUMN")] = None,
     seed: Seed = 0,
+    all_rows: AllRows = False,
     **shared: Any,
 ) -> None:
     """Cross-validate by patient, and save a calibrated model."""
-    result = histomsi.train(**given(locals(), settings=assignments("set", settings)))
+    result = histomsi.train(**given(locals(), inputs=inputs or [], settings=assignments("set", settings)))
+    if isinstance(result, histomsi.Comparison):
+        for row in result.rows:
+            show_metrics(row.evaluation, f"{row.name}, ")
+        finish(result.record, f"Report: {result.report}. Each recipe's model is in its own folder there.")
+        return
     show_findings(result.findings)
     show_metrics(result.evaluation)
     finish(result.record, f"Model: {out / 'model.safetensors'}. Report: {result.report}")

@@ -49,7 +49,7 @@ def show_scores(predictions: "pd.DataFrame") -> None:
         say(f"The model was trained on {known} of them: their scores prove nothing, and stay out of its metrics.")
 
 
-def show_metrics(evaluation: "Evaluation | None") -> None:
+def show_metrics(evaluation: "Evaluation | None", prefix: str = "") -> None:
     for target, metrics in evaluation.metrics.items() if evaluation else ():
         shown = {
             "auroc": "AUROC",
@@ -62,7 +62,7 @@ def show_metrics(evaluation: "Evaluation | None") -> None:
             for key, name in shown.items()
             if (estimate := metrics.get(key))
         )
-        say(f"{target}: {', '.join(figures)}")
+        say(f"{prefix}{target}: {', '.join(figures)}")
 
 
 def show_findings(findings: Sequence["Finding"]) -> None:

@@ -19,6 +19,11 @@ def option(help: str, metavar: str | None = None, panel: str | None = None, *nam
 Inputs = Annotated[
     list[Path], Argument(metavar="INPUT...", help="Slides, folders of tiles, or the output of tile or embed.")
 ]
+MaybeInputs = Annotated[
+    list[Path] | None,
+    Argument(metavar="[INPUT]...", help="Slides, folders of tiles, or features. A clinical model needs none."),
+]
+AllRows = Annotated[bool, option("Also take the table's patients who have no image.", None, "Tables", "--all-rows")]
 Out = Annotated[Path, option("Folder for the results.", "DIR", None, "-o", "--out")]
 Clinical = Annotated[str, option("A row per patient: CSV, TSV or xlsx.", "TABLE")]
 MaybeClinical = Annotated[str | None, option("A row per patient: CSV, TSV or xlsx.", "TABLE")]

@@ -13,7 +13,8 @@ from histomsi.errors import InputError
 TRAINING_ONLY = -1
 MAX_NAMED_FOLDS = 100
 
-_TRAINING = value_keys("train, training, train set, val, valid, validation, dev, development, tune, tuning")
+_VALIDATION = value_keys("val, valid, validation, tune, tuning")
+_TRAINING = _VALIDATION | value_keys("train, training, train set, dev, development")
 _TEST = value_keys("test, testing, test set, holdout, held out, external, external test")
 
 
@@ -83,6 +84,10 @@ def split_folds(column: pd.Series) -> np.ndarray:
         )
     fold_of = {key: fold for fold, key in enumerate(order)}
     return np.array([fold_of.get(key, TRAINING_ONLY) for key in keys])
+
+
+def is_validation(value: str) -> bool:
+    return value_key(value) in _VALIDATION
 
 
 def _require_enough_patients(strata: np.ndarray, n_folds: int) -> None:

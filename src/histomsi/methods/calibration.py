@@ -55,6 +55,7 @@ class Calibration(BaseModel, frozen=True):
     positives: int = 0
     cleared: int = 0
     negatives: int = 0
+    fitted_prevalence: float | None = None  # of the patients that it was fitted on
     local: bool = False  # set on a laboratory's own cases
 
     @classmethod
@@ -73,6 +74,15 @@ class Calibration(BaseModel, frozen=True):
             coefficients = np.array([LEAST_SLOPE, *others])
         scores = expit(design @ coefficients)
         return blank._with(coefficients, _covariance(design, scores, PENALTY), scores, labels, sensitivity)
+
+    @classmethod
+    def undecided(cls, labels: np.ndarray) -> Self:
+        """For a target with too few validation patients. Scores stay near the prevalence, and nobody is cleared."""
+        intercept, covariance = clipped_logit(labels.mean()), np.diag([1 / PENALTY, 1 / (len(labels) * labels.var())])
+        fitted = {"coefficients": [LEAST_SLOPE, intercept], "covariance": covariance.tolist(), "threshold": 0}
+        return cls(means=[0], scales=[1], fitted_prevalence=labels.mean(), **fitted).supported_by(
+            labels, np.ones(len(labels))
+        )
 
     def adjusted(self, scores: np.ndarray, labels: np.ndarray, sensitivity: float) -> Self:
         """Refitted on a laboratory's cases, given the scores that this calibration gave them."""
@@ -105,6 +115,10 @@ class Calibration(BaseModel, frozen=True):
         return clopper_pearson(self.cleared, self.negatives)
 
     @property
+    def prevalence(self) -> float:
+        return self.fitted_prevalence or self.positives / (self.positives + self.negatives)
+
+    @property
     def slope(self) -> float:
         """Log odds for each unit of evidence."""
         return self.coefficients[0] / self.scales[0]
@@ -117,7 +131,9 @@ class Calibration(BaseModel, frozen=True):
 
     def _design(self, evidence: np.ndarray, clinical: np.ndarray) -> np.ndarray:
         """A missing value takes the mean, so that whether it was recorded says nothing."""
-        standard = np.nan_to_num((np.column_stack([evidence, clinical]) - self.means) / self.scales)
+        standard = np.nan_to_num(
+            (np.column_stack([evidence, clinical])[:, : len(self.means)] - self.means) / self.scales
+        )
         standard[:, 1:] = standard[:, 1:].clip(-MAX_STANDARD_SCORE, MAX_STANDARD_SCORE)
         return np.column_stack([standard, np.ones(len(standard))])
 
@@ -128,7 +144,9 @@ class Calibration(BaseModel, frozen=True):
         # The margin keeps the patient who sets it above it, once scores are rounded for a file.
         threshold = float(np.quantile(scores[labels == 1], 1 - aim, method="weibull")) * (1 - 1e-4)
         fitted = {"coefficients": coefficients.tolist(), "covariance": covariance.tolist(), "threshold": threshold}
-        return self.model_copy(update=fitted).supported_by(labels, scores >= threshold)
+        return self.model_copy(update=fitted | {"fitted_prevalence": float(labels.mean())}).supported_by(
+            labels, scores >= threshold
+        )
 
 
 def _covariance(design: np.ndarray, scores: np.ndarray, penalty: float) -> np.ndarray:

@@ -4,18 +4,23 @@ Every patient weighs the same, and a patient's score is the mean over their tile
 tiles changes a score's noise but not its expected value, and there is no way to learn it.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import scipy.linalg
 
-from histomsi.methods.recipe import Recipe
-from histomsi.slides.bags import Bag
+from histomsi.methods.bag_size import variance_of_mean
+from histomsi.methods.method import Cohort, Evidence, Fitted, Job, Weights, Workshop, held_out_of_images
+from histomsi.methods.recipe import LinearRecipe, Recipe
+from histomsi.methods.tile_features import TileFeatures
 
 # Tiles for the covariance. Means use every tile.
 MAX_TILES_PER_PATIENT = 64
 MAX_TILES = 30_000
+# A site's effect is shrunk as if this many more of its patients had shown none.
+BIAS_PRIOR_PATIENTS = 2.0
+BIAS_NOISE = 3.0
 
 
 @dataclass(frozen=True)
@@ -23,24 +28,35 @@ class LinearScorer:
     weights: np.ndarray  # features × members; each member was fitted without one inner fold
     offsets: np.ndarray
     jackknife: np.ndarray  # turns the members' variance into that of a model trained on other patients
-    tile_variance: np.ndarray  # within a training patient; it steadies the estimate from a small bag
+    tile_variance: np.ndarray  # within a training patient
 
-    def score_tiles(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.weights.mean(axis=1) + self.offsets.mean()
+    def score_tiles(self, tiles: TileFeatures) -> np.ndarray:
+        return tiles.plain @ self.weights.mean(axis=1, keepdims=True) + self.offsets.mean()
 
-    def score_bag(self, features: np.ndarray) -> tuple[float, float]:
-        members = features.mean(axis=0) @ self.weights + self.offsets
-        count, prior_tiles = len(features), 4
-        spread = count * self.score_tiles(features).var() + prior_tiles * self.tile_variance
-        return float(members.mean()), float(self.jackknife * members.var() + spread / (count - 1 + prior_tiles) / count)
+    def score_bag(self, tiles: TileFeatures | None, clinical: np.ndarray) -> Evidence:
+        rows = np.zeros((len(clinical), 1))
+        if tiles is None:
+            return Evidence(rows, rows)
+        members = tiles.plain.mean(axis=0) @ self.weights + self.offsets
+        sampling = variance_of_mean(self.score_tiles(tiles), self.tile_variance)
+        return Evidence(rows + members.mean(), rows + self.jackknife * members.var() + sampling)
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> Weights:
         return vars(self)
+
+    @classmethod
+    def from_arrays(cls, recipe: Recipe, arrays: Weights) -> Self:
+        return cls(**arrays)
 
 
 class LinearMethod:
-    def __init__(self, recipe: Recipe, bags: Sequence[Bag]) -> None:
-        self._shrinkages = recipe.shrinkage
+    def __init__(self, recipe: LinearRecipe, cohort: Cohort, workshop: Workshop) -> None:
+        self._recipe, self._cohort, self._shrinkages = recipe, cohort, recipe.shrinkage
+        self._has_image = cohort.has_image
+        self._position = np.cumsum(self._has_image) - 1  # among those with an image
+        bags = [bag for bag in cohort.bags if bag.usable]
+        indicators = [codes[:, None] == np.unique(codes[codes >= 0]) for codes in cohort.biases.values()]
+        self._categories = np.hstack([np.empty((len(cohort.bags), 0)), *indicators])[self._has_image]
         most = int(np.clip(MAX_TILES // len(bags), 2, MAX_TILES_PER_PATIENT))
         copies = (recipe.views + 1) // 2
         means, steadied, sample_means = [], [], []
@@ -58,8 +74,17 @@ class LinearMethod:
             self._shifts.append(shift_sample / max(len(shift_sample), 1) ** 0.5)
         self._means, self._steadied, self._sample_means = map(np.stack, (means, steadied, sample_means))
 
-    def fit(
-        self, patients: np.ndarray, labels: np.ndarray, splits: Sequence[np.ndarray]
+    def fit(self, job: Job) -> Fitted:
+        labels = self._cohort.labels[job.patients, job.targets[0]]
+        used = self._has_image[job.patients] & ~np.isnan(labels)
+        evidence = np.full((len(labels), 1), np.nan)
+        splits = [folds[used] for folds in job.splits]
+        scorer, evidence[used, 0] = self._fit(self._position[job.patients[used]], labels[used], splits)
+        job.advance(1)
+        return Fitted(scorer, held_out_of_images(evidence))
+
+    def _fit(
+        self, patients: np.ndarray, labels: np.ndarray, splits: list[np.ndarray]
     ) -> tuple[LinearScorer, np.ndarray]:
         centre = self._sample_means[patients].mean(axis=0)
         total = self._scatter(patients, centre)
@@ -97,18 +122,31 @@ class LinearMethod:
         drift = self._sample_means[patients].mean(axis=0) - centre
         covariance = scatter / len(patients) - np.outer(drift, drift)
         variances = covariance.diagonal().clip(min=0)
+        gap, bias_effects = self._effects(patients, labels)
+        if len(bias_effects):
+            covariance += BIAS_NOISE * self._recipe.ablation * bias_effects.T @ bias_effects
         varies = variances > 1e-6 * np.median(variances) + 1e-20
         scale = np.where(varies, (variances + 1e-20) ** -0.5, 0).astype(np.float32)
         correlation = covariance * scale * scale[:, None]
-        means = self._steadied[patients]
-        gap = (means[labels == 1].mean(axis=0) - means[labels == 0].mean(axis=0)) * scale
         columns = []
         for shrinkage in self._shrinkages:
             shrunk = correlation + np.float32(shrinkage) * np.eye(len(scale), dtype=np.float32)
             factor = scipy.linalg.cho_factor(shrunk.T, overwrite_a=True, check_finite=False)
-            columns.append(scipy.linalg.cho_solve(factor, gap, check_finite=False) * scale)
+            columns.append(scipy.linalg.cho_solve(factor, gap * scale, check_finite=False) * scale)
         weights = np.column_stack(columns)
         return weights, -self._means[patients].mean(axis=0) @ weights
+
+    def _effects(self, patients: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How the classes differ within the categories of the biases, and rows whose scatter is the categories' own.
+
+        Counting that scatter as noise is the linear form of bias ablation.
+        """
+        means = self._steadied[patients]
+        categories = self._categories[patients][:, : None if self._recipe.ablation else 0]
+        design = np.column_stack([np.ones(len(labels)), labels - labels.mean(), categories])
+        prior = np.diag([0, 1e-9, *[BIAS_PRIOR_PATIENTS] * categories.shape[1]])
+        effects = np.linalg.solve(design.T @ design + prior, design.T).astype(np.float32) @ means
+        return effects[1], effects[2:] * np.sqrt(categories.mean(axis=0, dtype=np.float32))[:, None]
 
     def _tile_variance(self, patients: np.ndarray, weights: np.ndarray, evidence: np.ndarray) -> np.ndarray:
         several = [self._deviations[patient] for patient in patients if len(self._deviations[patient]) > 1]

@@ -1,42 +1,174 @@
 """Recipes: a method and its settings, as validated data."""
 
-import tomllib
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from histomsi.errors import InputError
-from histomsi.networks.encoders import find_encoder
-from histomsi.settings import validated
+from histomsi.methods.aggregation import Rule
+from histomsi.settings import AsList
+from histomsi.slides.augment import moves_grid
 from histomsi.slides.preprocessing import Preprocessing
 
-RECIPES = Path(__file__).with_name("recipes")
-
-
-def _as_list(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+Depth = Literal["frozen", "tuned", "full"]
+Names = Annotated[tuple[str, ...], AsList]
+Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Recipe(Preprocessing, frozen=True):
-    method: Literal["linear"] = "linear"
+    # Where its Method and its Scorer are. They are imported when needed, since some load PyTorch or CatBoost.
+    trained_by: ClassVar[str]
+    scored_by: ClassVar[str]
+    reads_images: ClassVar[bool] = True
+
+    method: str
+    depth: Depth = "frozen"
+    # The columns that it takes unless --target and --use name others.
+    targets: Names = ()
+    use: Names = ()
+    clinical: bool = True  # whether it takes clinical inputs at all
+    late_fusion: bool = True  # the calibration weighs the clinical inputs too
+    multitask: bool = False
     views: int = Field(2, ge=0, le=16)  # augmented copies of each region's first tiles
-    shrinkage: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_as_list), Field(min_length=1)] = (0.3, 1, 3)
+    test_views: int = Field(0, ge=0, le=16)  # those that scoring uses too
+    folds: NonNegativeInt = 5
+    runs: int = Field(1, ge=1, le=20)  # of each fold, with other seeds
     inner_folds: int = Field(5, ge=2, le=20)
     inner_repeats: int = Field(3, ge=1, le=20)
     sensitivity: float = Field(0.95, gt=0, lt=1)
 
+    @property
+    def training_views(self) -> range:
+        return range(1, self.views + 1)
 
-def load_recipe(source: str | Path, overrides: Mapping[str, Any]) -> Recipe:
-    shipped = {path.stem: path for path in RECIPES.glob("*.toml")}
-    path = shipped.get(str(source), Path(source))
-    if not path.is_file():
-        raise InputError(f"There is no recipe {str(source)!r}. Give a TOML file, or one of: {', '.join(shipped)}.")
-    try:
-        settings = tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{path} isn't valid TOML: {error}.") from error
-    recipe = validated(Recipe, settings | dict(overrides))
-    find_encoder(recipe.encoder)
-    return recipe
+    @property
+    def look_views(self) -> list[int]:
+        """Those that a network may see. The others mix tiles, and so would show how many a bag has."""
+        return [view for view in self.training_views if not moves_grid(view, self.augmentation)]
+
+    @property
+    def scoring_views(self) -> list[int]:
+        return self.look_views[: self.test_views]
+
+    def sized_for(self, patients: int, tiles: int) -> Self:
+        """With the settings that follow from the cohort's size filled in."""
+        return self
+
+
+class LinearRecipe(Recipe, frozen=True):
+    trained_by = "histomsi.methods.linear:LinearMethod"
+    scored_by = "histomsi.methods.linear:LinearScorer"
+
+    method: str = "linear"
+    shrinkage: Annotated[tuple[PositiveFloat, ...], AsList, Field(min_length=1)] = (0.3, 1, 3)
+    ablation: NonNegativeFloat = 0  # how hard each --bias column is removed
+
+    @model_validator(mode="after")
+    def _one_frozen_task(self) -> Self:
+        if self.method == "linear" and (self.depth != "frozen" or self.multitask):
+            raise ValueError("The linear method fits one target at a time on frozen features. Use --recipe xdeep.")
+        return self
+
+
+class NetworkRecipe(Recipe, frozen=True):
+    """What the methods that learn by gradient descent share."""
+
+    inner_repeats: int = Field(1, ge=1, le=1)
+    members: PositiveInt = 1  # networks, each validated on another inner fold
+    batch_tiles: int = Field(256, ge=4, le=65536)
+    rate: PositiveFloat = 1e-4
+    encoder_rate: PositiveFloat = 1e-4
+    weight_decay: NonNegativeFloat = 0.01
+
+    @model_validator(mode="after")
+    def _one_encoder(self) -> Self:
+        if self.depth != "frozen" and self.members > 1:
+            raise ValueError("Several members share one frozen encoder. Use --set members=1 or --set depth=frozen.")
+        return self
+
+
+class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
+    trained_by = "histomsi.methods.xdeep.method:XDeepMethod"
+    scored_by = "histomsi.methods.xdeep.scorer:XDeepScorer"
+
+    method: str = "xdeep"
+    attention: bool = True  # M4. Without it each tile is classified alone.
+    stochastic: bool = True  # without it a patient's bag is always the same tiles
+    magnification: bool = True  # each tile's field is the decoder's query
+    width: int = Field(1024, ge=0, le=4096)  # 0 suits it to the cohort
+    heads: PositiveInt = 8
+    layers: int = Field(2, ge=1, le=12)  # in the encoder, and again in the decoder
+    dropout: Share = 0.1
+    feature_dropout: Share = 0
+    input_dropout: Share = 0.15  # of the image and of each clinical variable
+    bag_tiles: int = Field(8, ge=1, le=512)  # n in training
+    draw_tiles: int = Field(40, ge=1, le=2048)  # n in prediction
+    draws: int = Field(4, ge=1, le=256)  # m
+    aggregation: Rule = "mean"  # of the draws, or of the tiles without attention
+    epochs: PositiveFloat = 1
+    steps: NonNegativeInt = 0  # in place of epochs
+    min_steps: NonNegativeInt = 0
+    ablate_patient: bool = False
+    with_linear: bool = False  # share the score with a linear head, as far as the inner folds favour it
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"A width of {self.width} can't be shared among {self.heads} heads.")
+        if self.with_linear and self.depth != "frozen":
+            raise ValueError("The linear head needs frozen features. Use --set with_linear=false.")
+        return self
+
+    def sized_for(self, patients: int, tiles: int) -> Self:
+        sizes: dict[str, Any] = {}
+        steps = max(round(self.epochs * tiles / self.batch_tiles), self.min_steps, 1)
+        if not self.width:
+            # About a unit for every four patients. A small cohort also needs more noise, and fewer passes.
+            width = min(max(2 ** (patients // 4).bit_length(), 32), 256 if self.depth == "frozen" else 1024)
+            sizes = {"width": width - width % self.heads, "dropout": 0.3 if patients < 1000 else 0.1}
+            steps = max(round(self.epochs * patients * self.bag_tiles / self.batch_tiles), self.min_steps, 1)
+        return self.model_copy(update=sizes | {"steps": self.steps or steps})
+
+
+class IdarsRecipe(NetworkRecipe, frozen=True):
+    trained_by = "histomsi.methods.idars.method:IdarsMethod"
+    scored_by = "histomsi.methods.idars.scorer:IdarsScorer"
+
+    method: str = "idars"
+    multitask: Literal[False] = False
+    iterations: int = Field(30, ge=1, le=10_000)  # T
+    random_tiles: PositiveInt = 45  # r
+    top_tiles: NonNegativeInt = 5  # k
+    rank_by: Literal["any_class", "own_label"] = "any_class"
+    undersample: bool = False  # in place of draw and rank: every tile of the rarer class, and as many of the other
+    balance: bool = False  # weigh the two classes alike
+    alpha: NonNegativeFloat = 2  # of the cross entropy
+    beta: NonNegativeFloat = 3  # of the reverse cross entropy
+    best_checkpoint: bool = True
+    validation_tiles: PositiveInt = 100  # of each validation patient, in choosing the checkpoint
+    whitening: NonNegativeFloat = 0  # shrinkage of the frozen features' covariance; 0 leaves them as they are
+    aggregation: Rule | Literal["best"] = "mean"
+
+
+class CatBoostRecipe(Recipe, frozen=True):
+    trained_by = "histomsi.methods.trees:TreeMethod"
+    scored_by = "histomsi.methods.trees:TreeScorer"
+    reads_images = False
+
+    method: str = "catboost"
+    depth: Literal["frozen"] = "frozen"
+    multitask: Literal[False] = False
+    late_fusion: bool = False
+    inner_folds: int = Field(10, ge=2, le=20)
+    inner_repeats: int = Field(1, ge=1, le=1)
+    rate: PositiveFloat = 0.3
+    tree_depth: int = Field(6, ge=1, le=16)
+    trees: PositiveInt = 100  # at most
+    patience: PositiveInt = 20
+
+
+RECIPE_KINDS: dict[str, type[Recipe]] = {
+    "linear": LinearRecipe,
+    "xdeep": XDeepRecipe,
+    "idars": IdarsRecipe,
+    "catboost": CatBoostRecipe,
+}

@@ -1,7 +1,7 @@
 """What a model remembers of its training data: which patients it saw, and what their tissue was like."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -60,16 +60,19 @@ class FamiliarTissue:
     limit: np.ndarray
 
     @classmethod
-    def of(cls, bags: Sequence[Bag]) -> Self:
+    def of(cls, bags: Sequence[Callable[[], np.ndarray]]) -> Self:
+        """Each of `bags` gives a patient's features."""
+        if not bags:
+            return cls(np.empty(0), np.empty(0), np.array(1.0))
         moments = np.zeros(1)
         for bag in bags:
-            features = bag.features().astype(float)
+            features = bag().astype(float)
             moments = moments + np.array([features.mean(axis=0), np.square(features).mean(axis=0)]) / len(bags)
         variances = (moments[1] - moments[0] ** 2).clip(min=0)
         # The floor stops a feature that hardly varied in training from deciding alone.
         scale = np.sqrt(variances + 0.05 * variances.mean() + 1e-20)
         unlimited = cls(moments[0].astype(np.float32), scale.astype(np.float32), np.array(1.0))
-        usual = np.quantile([unlimited.strangeness(bag.features()) for bag in bags], 0.99)
+        usual = np.quantile([unlimited.strangeness(bag()) for bag in bags], 0.99)
         return cls(unlimited.mean, unlimited.scale, np.array(UNFAMILIAR * max(usual, 1e-6)))
 
     def strangeness(self, features: np.ndarray) -> float:

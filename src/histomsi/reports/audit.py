@@ -33,7 +33,7 @@ def write_findings(findings: Sequence[Finding], out: Path) -> list[tuple[Finding
         if number <= MOST_PICTURES and isinstance(finding.plot, LabelPlot) and finding.severity != "ok":
             svg = _label_plot(finding.plot, finding)
         elif isinstance(finding.plot, FeaturePlot):
-            svg = _feature_plot(finding.plot)
+            svg = feature_plot(finding.plot)
         if svg:
             write_bytes(out / "figures" / f"audit_{number}_{finding.kind}.svg", svg)
         drawn.append((finding, svg))
@@ -75,7 +75,7 @@ def _label_plot(data: LabelPlot, finding: Finding) -> Figure:
 
 
 @svg_plot
-def _feature_plot(data: FeaturePlot) -> Figure:
+def feature_plot(data: FeaturePlot) -> Figure:
     figure, axes = new_plot("First principal component", "Second", SIZE)
     largest = data.groups.value_counts().index[:6]
     others = ~data.groups.isin(largest).to_numpy()

@@ -26,8 +26,14 @@ def is_others_geojson(path: Path) -> bool:
         return not file.read(64).startswith(json.dumps(MARK).removesuffix("}").encode())
 
 
-def write_tile_geojson(path: Path, tiles: RegionTiles, scores: Mapping[str, np.ndarray]) -> None:
-    """`scores` has each target's value for the kept tiles. QuPath counts pixels from the scanned area's corner."""
+def write_tile_geojson(path: Path, *fields: tuple[RegionTiles, Mapping[str, np.ndarray]]) -> None:
+    """Each field comes with each target's value for its kept tiles."""
+    features = [feature for tiles, scores in fields for feature in _tile_features(tiles, scores)]
+    write_json(path, {**MARK, "type": "FeatureCollection", "features": features}, indent=None)
+
+
+def _tile_features(tiles: RegionTiles, scores: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+    """QuPath counts pixels from the scanned area's corner."""
     layout, geometry = tiles.layout, tiles.layout.geometry
     assert geometry
     square = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)]) * layout.field_um
@@ -41,4 +47,4 @@ def write_tile_geojson(path: Path, tiles: RegionTiles, scores: Mapping[str, np.n
         features.append(
             {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
         )
-    write_json(path, {**MARK, "type": "FeatureCollection", "features": features}, indent=None)
+    return features

@@ -26,6 +26,13 @@ def _counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def _setting(value: Any) -> str:
+    """As a recipe's file has it."""
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_setting, value))
+    return str(value).lower() if isinstance(value, bool) else f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def write_page(path: Path, template: str, **context: Any) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("histomsi.reports"),
@@ -34,7 +41,7 @@ def write_page(path: Path, template: str, **context: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(data_uri=data_uri, number=_number, counted=_counted)
+    environment.filters.update(data_uri=data_uri, number=_number, counted=_counted, setting=_setting)
     write_text(path, environment.get_template(template).render(version=__version__, **context))
 
 

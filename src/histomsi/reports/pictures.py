@@ -43,6 +43,15 @@ def heatmap_picture(layout: Layout, tiles: np.ndarray, scores: np.ndarray, thres
     return _painted(layout, layout.corners[tiles], score_colours(scores, threshold))
 
 
+def with_attribution(tile: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The tile in grey, tinted by a coarse grid of values on a scale of its own."""
+    strengths = cv2.resize(values / max(np.abs(values).max(), 1e-9), tile.shape[:2], interpolation=cv2.INTER_CUBIC)
+    strengths = strengths.clip(-1, 1)[..., None]
+    tints = np.where(strengths > 0, _rgb(SCORE_COLOURS[-1]), _rgb(SCORE_COLOURS[0])) / 255
+    grey = 55 + 0.8 * cv2.cvtColor(tile, cv2.COLOR_RGB2GRAY)[..., None]
+    return (grey * (1 + np.abs(strengths) * (1.5 * tints - 1))).clip(0, 255).astype(np.uint8)
+
+
 def score_colours(scores: np.ndarray, threshold: float) -> np.ndarray:
     odds = np.append(scores, threshold).clip(1e-9, 1 - 1e-9)
     log_odds = np.log(odds / (1 - odds))

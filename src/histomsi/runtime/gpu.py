@@ -15,12 +15,16 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        raise InputError(f"PyTorch can't use the device {name!r} on this machine. Use --device cpu.") from error
+
+
 class GpuBackend:
     def __init__(self, network: Network, device: str) -> None:
-        try:
-            self._device = torch.zeros(1, device=device).device
-        except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
-            raise InputError(f"PyTorch can't use the device {device!r} on this machine. Use --device cpu.") from error
+        self._device = usable_device(device)
         self._network = network
         name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else device
         self.hardware = digest(name, torch.__version__)

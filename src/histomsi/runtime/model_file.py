@@ -10,7 +10,7 @@ from histomsi import __version__
 from histomsi.arrays import Arrays
 from histomsi.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_model_file(path: Path, kind: str, description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:

@@ -48,6 +48,17 @@ class Compute:
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return self.workers or allowed or 1
 
+    @property
+    def chosen_device(self) -> str:
+        if self.device != "auto":
+            return self.device
+        # Asking PyTorch takes seconds, so it is asked only where a GPU is likely.
+        if shutil.which("nvidia-smi") or (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+            from histomsi.runtime.gpu import best_device
+
+            return best_device()
+        return "cpu"
+
 
 @dataclass
 class Runner:
@@ -130,14 +141,7 @@ def _try_out(network: Network, backend: Backend, precision: Precision) -> Arrays
 
 
 def _backend(network: Network, compute: Compute, cache: Path) -> Backend:
-    device = compute.device
-    # Asking PyTorch takes seconds, so it is asked only where a GPU is likely.
-    gpu_likely = shutil.which("nvidia-smi") or (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    if device == "auto" and gpu_likely:
-        from histomsi.runtime.gpu import best_device
-
-        device = best_device()
-    if device in {"auto", "cpu"}:
+    if (device := compute.chosen_device) == "cpu":
         from histomsi.runtime.cpu import CpuBackend
 
         return CpuBackend(network, cache, compute.threads)

@@ -1,4 +1,6 @@
-"""Changes that another laboratory, scanner or tile grid would make to a tile."""
+"""Augmentations: the two papers', and the changes that another laboratory, scanner or tile grid would make."""
+
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -6,19 +8,24 @@ import numpy as np
 from histomsi.slides.stain import REFERENCE, restain
 
 _STAIN_BASIS = np.vstack([REFERENCE.vectors, np.cross(*REFERENCE.vectors)])
+_CORNERS = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
+
+Augmentation = Literal["laboratory", "xdeep", "idars"]
 
 
-def augmented_view(tiles: np.ndarray, view: int, seeds: np.ndarray) -> np.ndarray:
-    """Odd views change how each tile looks. Even ones also move the grid, so they mix neighbouring tiles."""
+def augmented_view(tiles: np.ndarray, view: int, seeds: np.ndarray, kind: Augmentation = "laboratory") -> np.ndarray:
     changed = np.empty_like(tiles)
     for index, seed in enumerate(seeds.tolist()):
         rng = np.random.default_rng([view, *seed])
-        changed[index] = augment(_regridded(tiles, index, rng) if moves_grid(view) else tiles[index], rng)
+        changed[index] = AUGMENTATIONS[kind](
+            _regridded(tiles, index, rng) if moves_grid(view, kind) else tiles[index], rng
+        )
     return changed
 
 
-def moves_grid(view: int) -> bool:
-    return view % 2 == 0
+def moves_grid(view: int, kind: Augmentation) -> bool:
+    """Such a view mixes neighbouring tiles. The others change only how each tile looks."""
+    return kind == "laboratory" and view % 2 == 0
 
 
 def augment(tile: np.ndarray, rng: np.random.Generator, stain_spread: float = 0.12) -> np.ndarray:
@@ -36,6 +43,38 @@ def augment(tile: np.ndarray, rng: np.random.Generator, stain_spread: float = 0.
         jpeg = cv2.imencode(".jpg", tile[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(60, 96))])[1]
         tile = np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
     return tile
+
+
+def xdeep_augment(tile: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A dihedral flip half of the time, a turn of up to 90°, a perspective warp of up to 0.2, and hue within 0.15."""
+    if rng.random() < 0.5:
+        tile = np.rot90(tile, int(rng.integers(4)))[:: rng.choice([1, -1])]
+    across, down = rng.uniform(-0.2, 0.2, 2)
+    corners = _CORNERS * (1 + _CORNERS[:, ::-1] * [across, down])
+    hsv = cv2.cvtColor(_warped(tile, corners, rng.uniform(-90, 90)), cv2.COLOR_RGB2HSV_FULL)
+    hsv[..., 0] += np.uint8(round(256 * rng.uniform(-0.15, 0.15)) % 256)  # hue is a circle, and so is uint8
+    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
+
+
+def idars_augment(tile: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Flips, a turn of up to 15°, and a centre, random or resized crop of the kind that takes 224 of 256 pixels."""
+    crop = rng.choice(["centre", "random", "resized"])
+    size = np.full(2, 224 / 256)
+    if crop == "resized":
+        size = np.minimum(np.sqrt(rng.uniform(0.5, 1) * (4 / 3) ** (rng.uniform(-1, 1) * np.array([1, -1]))), 1)
+    centre = (crop != "centre") * rng.uniform(-1, 1, 2) * (1 - size)
+    return _warped(tile, centre + _CORNERS * size * rng.choice([1, -1], 2), rng.uniform(-15, 15))
+
+
+AUGMENTATIONS = {"laboratory": augment, "xdeep": xdeep_augment, "idars": idars_augment}
+
+
+def _warped(tile: np.ndarray, corners: np.ndarray, degrees: float) -> np.ndarray:
+    """The part within `corners`, once turned. The tile spans -1 to 1, and is mirrored beyond that."""
+    turned = corners @ cv2.getRotationMatrix2D((0, 0), degrees, 1)[:, :2]
+    source, target = (((points + 1) * len(tile) / 2 - 0.5).astype(np.float32) for points in (turned, _CORNERS))
+    matrix = cv2.getPerspectiveTransform(source, target)
+    return cv2.warpPerspective(np.ascontiguousarray(tile), matrix, tile.shape[:2], borderMode=cv2.BORDER_REFLECT)
 
 
 def _regridded(tiles: np.ndarray, index: int, rng: np.random.Generator) -> np.ndarray:

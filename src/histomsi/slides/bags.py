@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from histomsi.errors import RegionError
-from histomsi.slides.augment import moves_grid
 from histomsi.slides.layout import Layout
 from histomsi.slides.quality import Quality
 from histomsi.slides.regions import Region
@@ -18,9 +17,18 @@ def _no_features() -> np.ndarray:
     return np.empty((0, 0), np.float16)
 
 
+@dataclass(frozen=True)
+class View:
+    """The features of the first few kept tiles again, augmented."""
+
+    number: int
+    mixes_tiles: bool
+    features: Callable[[], np.ndarray]
+
+
 @dataclass
 class RegionTiles:
-    """What is known of a region. The steps fill it in, and stop at the first `error`."""
+    """What is known of a region, at its main field. The steps fill it in, and stop at the first `error`."""
 
     region: Region
     error: RegionError | None = None
@@ -34,7 +42,12 @@ class RegionTiles:
     fingerprints: np.ndarray = field(default_factory=lambda: np.empty((0, 2), "<u8"))
     encoder: str | None = None
     features: Callable[[], np.ndarray] = _no_features  # a row for each kept tile, read from disk when asked for
-    views: list[Callable[[], np.ndarray]] = field(default_factory=list)  # the first few rows again, augmented
+    views: list[View] = field(default_factory=list)
+    other_fields: list["RegionTiles"] = field(default_factory=list)
+
+    @property
+    def all_fields(self) -> list["RegionTiles"]:
+        return [self, *self.other_fields]
 
     @property
     def has_pixels(self) -> bool:
@@ -53,34 +66,40 @@ class RegionTiles:
 @dataclass(frozen=True)
 class Bag:
     patient: str
-    regions: list[RegionTiles]  # including those that failed
+    regions: list[RegionTiles]  # including those that failed; none for a patient who has only a row in the table
 
     @property
     def usable(self) -> list[RegionTiles]:
         return [tiles for tiles in self.regions if tiles.error is None]
 
     @property
+    def parts(self) -> list[RegionTiles]:
+        """Each field of each usable region, in the order of the rows of `features`."""
+        return [part for tiles in self.usable for part in tiles.all_fields]
+
+    @property
     def n_tiles(self) -> int:
-        return sum(len(tiles.kept) for tiles in self.usable)
+        return sum(len(part.kept) for part in self.parts)
 
     @property
     def status(self) -> str:
         causes = dict.fromkeys(tiles.error.cause for tiles in self.regions if tiles.error)
-        return "ok" if self.usable else "; ".join(causes)
+        return "ok" if self.usable else "; ".join(causes) or "no image"
 
     def features(self) -> np.ndarray:
-        return np.concatenate([tiles.features() for tiles in self.usable], dtype=np.float32)
+        return np.concatenate([part.features() for part in self.parts], dtype=np.float32)
 
     def augmentation_shifts(self) -> tuple[np.ndarray, np.ndarray]:
         """How the features moved, a row for each augmented tile: with the tile's looks, and with the grid too."""
         looks: list[np.ndarray] = []
         grid: list[np.ndarray] = []
-        for tiles in self.usable:
-            plain = tiles.features().astype(np.float32)
-            for view, load in enumerate(tiles.views, 1):
-                moved = load()
-                (grid if moves_grid(view) else looks).append(moved - plain[: len(moved)])
+        for part in self.parts:
+            plain = part.features().astype(np.float32)
+            for view in part.views:
+                moved = view.features()
+                (grid if view.mixes_tiles else looks).append(moved - plain[: len(moved)])
         return np.concatenate([plain[:0], *looks]), np.concatenate([plain[:0], *grid])
 
     def fingerprints(self, most_per_region: int | None = None) -> np.ndarray:
-        return np.concatenate([tiles.fingerprints[:most_per_region] for tiles in self.regions])
+        prints = [part.fingerprints[:most_per_region] for tiles in self.regions for part in tiles.all_fields]
+        return np.concatenate([np.empty((0, 2), "<u8"), *prints])

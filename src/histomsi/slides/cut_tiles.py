@@ -13,7 +13,7 @@ import numpy as np
 from histomsi.arrays import Arrays, digest
 from histomsi.errors import RegionError
 from histomsi.files import write_bytes
-from histomsi.slides.layout import Layout, require_known_format
+from histomsi.slides.layout import TILE_PX, Layout, require_known_format
 from histomsi.slides.pyramid import DamagedPixels
 from histomsi.slides.sources import TileSource, file_identity
 from histomsi.slides.tile_folders import read_image
@@ -74,6 +74,12 @@ class CutTiles(TileSource):
         manifest = self._field(field_um)[1]
         require_known_format(manifest.header)
         return Layout.from_arrays(manifest)
+
+    def fields(self) -> list[float]:
+        return list(self._by_field)
+
+    def file_of(self, layout: Layout, index: int) -> tuple[Path, float]:
+        return self._field(layout.field_um)[0] / tile_name(layout, index), layout.field_um / TILE_PX
 
     def known_tissue(self, layout: Layout) -> np.ndarray | None:
         return self._field(layout.field_um)[1].arrays.get("tissue")

@@ -1,6 +1,6 @@
 """From a region to its features: survey, tissue classes, stain, encoder. Each step's chunks go through the store."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +10,8 @@ import numpy as np
 
 from histomsi.arrays import Arrays, digest
 from histomsi.errors import RegionError
-from histomsi.slides.augment import augmented_view
-from histomsi.slides.bags import RegionTiles
+from histomsi.slides.augment import augmented_view, moves_grid
+from histomsi.slides.bags import RegionTiles, View
 from histomsi.slides.cut_tiles import TILE_AGAIN
 from histomsi.slides.feature_files import EMBED_AGAIN, FeatureSource, require_finite
 from histomsi.slides.fingerprints import tile_fingerprints
@@ -21,7 +21,7 @@ from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels
 from histomsi.slides.quality import Quality
 from histomsi.slides.slide import require_mostly_sound
 from histomsi.slides.sources import TileSource
-from histomsi.slides.stain import REFERENCES, density_map, estimate_stains, restain
+from histomsi.slides.stain import CHANNEL_MEANS, Stains, density_map, estimate_stains, holes, restain
 from histomsi.slides.store import Store
 from histomsi.slides.tissue import FILTER_FIELD_UM, TISSUE_CLASSES, is_kept, require_tumour, tissue_by_area
 
@@ -47,66 +47,122 @@ class Extractor:
     # Runs a function on each chunk, in parallel, and gives the results in order.
     each: Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
     scoring: bool = False  # also refuse what can be cut and embedded but not scored
-    views: int = 0
+    views: Sequence[int] = ()  # the numbers of the augmented views to make
 
     def select(self, tiles: RegionTiles) -> None:
-        """Find the tiles to keep, and their stain."""
-        source = tiles.region.source
+        """Find the tiles to keep at each field that the region has, and their stain."""
+        source, refusals = tiles.region.source, []
+        found: list[RegionTiles] = []
+        fields = self.preprocessing.preferred_fields
+        if len(fields) > 1 and (stated := source.fields()) is not None:
+            fields = [field_um for field_um in fields if field_um in stated] or fields[:1]
+        for field_um in fields:
+            part = RegionTiles(tiles.region, key=tiles.key) if found else tiles
+            try:
+                if isinstance(source, FeatureSource):
+                    self._take_features(part, source, field_um, is_main=not found)
+                else:
+                    self._survey(part, source, field_um)
+                found.append(part)
+            except RegionError as refusal:
+                if isinstance(source, FeatureSource) and not found:
+                    raise
+                refusals.append(refusal)
+        if not found:
+            raise refusals[0]
         if isinstance(source, FeatureSource):
-            return self._take_features(tiles, source)
-        self._survey(tiles, source, self.preprocessing.field_um)
-        sample = tiles.kept[:SAMPLE_TILES]
-        measured = self._entry(tiles, "quality", sample, None, _measure_quality)
-        if "he_share" not in measured.header:
-            raise RegionError("damaged or truncated: its tiles can't be decoded", COPY_AGAIN)
-        tiles.quality = Quality(**measured.header)
-        tiles.quality.require_he()
-        if self.preprocessing.filters and tiles.layout.geometry:
-            tiles.tissue = source.known_tissue(tiles.layout)
-            if tiles.tissue is None:
-                tiles.tissue = self._classify(tiles, source)
-        tumour = tiles.kept[:0] if tiles.tissue is None else tiles.kept[is_kept(tiles.tissue[tiles.kept], ["TUM"])]
-        # Models learn from tumour, so its stain is matched, whatever else is on the slide or is kept.
-        sample = (tumour if len(tumour) >= MIN_TUMOUR_SAMPLE else tiles.kept)[:SAMPLE_TILES]
-        self._keep(tiles)
-        return self._fit_stain(tiles, source, sample)
+            tiles.other_fields = found[1:]
+            return
+        self._select_main(tiles, source)
+        for part in found[1:]:
+            with suppress(RegionError):  # no tile of this width is of the classes to keep
+                self._find_tissue(part, source)
+                self._keep(part, is_main=False)
+                part.stain_map = tiles.stain_map
+                tiles.other_fields.append(part)
 
     def embed(self, tiles: RegionTiles) -> None:
-        if not tiles.has_pixels:
-            return
-        encoder = self.encoder()
-        chunks = _chunks(tiles.kept)
-        results = list(self.each(lambda chunk: _without_features(self.encode(tiles, chunk, encoder)), chunks))
-        tiles.kept = np.concatenate([result["tiles"] for result in results])
-        tiles.fingerprints = np.concatenate([result["fingerprints"] for result in results])
-        require_mostly_sound(len(tiles.damaged), len(tiles.damaged) + len(tiles.kept))
-
-        def load(view: int = 0) -> np.ndarray:
-            wanted = chunks[:1] if view else chunks
-            try:  # an entry that has gone missing is made again, which opens the slide
-                return np.concatenate([self.encode(tiles, chunk, encoder, view)["features"] for chunk in wanted])
-            finally:
-                tiles.close()
-
-        views = range(1, self.views + 1)
-        list(self.each(lambda view: self.encode(tiles, chunks[0], encoder, view), list(views)))
-        tiles.encoder, tiles.features, tiles.views = self.preprocessing.encoder, load, [partial(load, v) for v in views]
+        for part in tiles.all_fields if tiles.has_pixels else ():
+            self._embed(part)
 
     def encode(self, tiles: RegionTiles, chunk: np.ndarray, encoder: TileFunction, view: int = 0) -> Arrays:
         def make(pixels: np.ndarray) -> Arrays:
             fingerprints = tile_fingerprints(pixels)
-            if tiles.stain_map is not None:
-                for tile in pixels:
-                    tile[:] = restain(tile, tiles.stain_map)
-            if view:
-                pixels = augmented_view(pixels, view, seeds=fingerprints)
+            pixels = self.prepared(tiles, pixels, view, fingerprints)
             with np.errstate(over="ignore"):
                 features = encoder(pixels if len(pixels) else _GLASS)[: len(pixels)].astype(np.float16)
             require_finite(features)
             return Arrays({"features": features, "fingerprints": fingerprints})
 
         stain = None if tiles.stain_map is None else tiles.stain_map.tolist()
-        return self._entry(tiles, "features", chunk, (encoder.key, stain, view), make)
+        kind = self.preprocessing.augmentation
+        extras = [*["holes"] * self.preprocessing.fill_holes, *[kind] * (view > 0 and kind != "laboratory")]
+        return self._entry(tiles, "features", chunk, (encoder.key, stain, view, *extras), make)
+
+    def prepared(
+        self, tiles: RegionTiles, pixels: np.ndarray, view: int = 0, seeds: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Tiles as an encoder sees them. They are changed in place."""
+        for tile in pixels:
+            glass = holes(tile) if self.preprocessing.fill_holes else None
+            if tiles.stain_map is not None:
+                tile[:] = restain(tile, tiles.stain_map)
+            if glass is not None:
+                tile[glass] = CHANNEL_MEANS
+        return (
+            pixels
+            if not view or seeds is None
+            else augmented_view(pixels, view, seeds, self.preprocessing.augmentation)
+        )
+
+    def chunks(self, tiles: RegionTiles, view: int = 0) -> list[np.ndarray]:
+        return _chunks(tiles.kept[: self.preprocessing.view_tiles] if view else tiles.kept)
+
+    def own_stains(self, tiles: RegionTiles) -> Stains | None:
+        """A selected region's stains as they were scanned."""
+        method = self.preprocessing.stain
+
+        def make(pixels: np.ndarray) -> Arrays:
+            stains = estimate_stains(pixels, method)
+            return Arrays(vars(stains) if stains else {})
+
+        found = self._entry(tiles, "own-stains", tiles.kept[:SAMPLE_TILES], method, make).arrays
+        return Stains(found["vectors"], found["strengths"]) if "vectors" in found else None
+
+    def _select_main(self, tiles: RegionTiles, source: TileSource) -> None:
+        sample = tiles.kept[:SAMPLE_TILES]
+        measured = self._entry(tiles, "quality", sample, None, _measure_quality)
+        if "he_share" not in measured.header:
+            raise RegionError("damaged or truncated: its tiles can't be decoded", COPY_AGAIN)
+        tiles.quality = Quality(**measured.header)
+        tiles.quality.require_he()
+        self._find_tissue(tiles, source)
+        tumour = tiles.kept[:0] if tiles.tissue is None else tiles.kept[is_kept(tiles.tissue[tiles.kept], ["TUM"])]
+        # Models learn from tumour, so its stain is matched, whatever else is on the slide or is kept.
+        sample = (tumour if len(tumour) >= MIN_TUMOUR_SAMPLE else tiles.kept)[:SAMPLE_TILES]
+        self._keep(tiles, is_main=True)
+        self._fit_stain(tiles, source, sample)
+
+    def _embed(self, tiles: RegionTiles) -> None:
+        encoder = self.encoder()
+        chunks, view_chunks = self.chunks(tiles), self.chunks(tiles, view=1)
+        results = list(self.each(lambda chunk: _without_features(self.encode(tiles, chunk, encoder)), chunks))
+        tiles.kept = np.concatenate([result["tiles"] for result in results])
+        tiles.fingerprints = np.concatenate([result["fingerprints"] for result in results])
+        require_mostly_sound(len(tiles.damaged), len(tiles.damaged) + len(tiles.kept))
+
+        def load(view: int = 0) -> np.ndarray:
+            wanted = view_chunks if view else chunks
+            try:  # an entry that has gone missing is made again, which opens the slide
+                return np.concatenate([self.encode(tiles, chunk, encoder, view)["features"] for chunk in wanted])
+            finally:
+                tiles.close()
+
+        jobs = [(chunk, view) for view in self.views for chunk in view_chunks]
+        list(self.each(lambda job: _without_features(self.encode(tiles, job[0], encoder, job[1])), jobs))
+        kind = self.preprocessing.augmentation
+        tiles.views = [View(view, moves_grid(view, kind), partial(load, view)) for view in self.views]
+        tiles.encoder, tiles.features = self.preprocessing.encoder, load
 
     def _survey(self, tiles: RegionTiles, source: TileSource, field_um: float) -> None:
         tiles.key = tiles.key or source.identity()
@@ -121,6 +177,12 @@ class Extractor:
         tiles.kept = source.available(tiles.layout)
         if not len(tiles.kept):
             raise RegionError("no tiles left in its folder", TILE_AGAIN)
+
+    def _find_tissue(self, tiles: RegionTiles, source: TileSource) -> None:
+        if self.preprocessing.filters and tiles.layout.geometry:
+            tiles.tissue = source.known_tissue(tiles.layout)
+            if tiles.tissue is None:
+                tiles.tissue = self._classify(tiles, source)
 
     def _classify(self, tiles: RegionTiles, source: TileSource) -> np.ndarray:
         seen = RegionTiles(tiles.region, key=tiles.key)
@@ -142,46 +204,51 @@ class Extractor:
         tiles.kept = tiles.kept[~np.isin(tiles.kept, list(seen.damaged))]
         return tissue
 
-    def _keep(self, tiles: RegionTiles) -> None:
-        keep = self.preprocessing.keep
-        if self.scoring and tiles.quality:
+    def _keep(self, tiles: RegionTiles, *, is_main: bool) -> None:
+        keep, judged = self.preprocessing.keep, self.scoring and is_main
+        if judged and tiles.quality:
             tiles.quality.require_scorable()
-        if tiles.tissue is None or not self.preprocessing.filters:
-            return
-        if self.scoring and "TUM" in keep:
-            require_tumour(tiles.layout, tiles.tissue, tiles.kept, self.preprocessing.min_tiles)
-        tiles.kept = tiles.kept[is_kept(tiles.tissue[tiles.kept], keep)]
+        if tiles.tissue is not None and self.preprocessing.filters:
+            if judged and "TUM" in keep:
+                require_tumour(tiles.layout, tiles.tissue, tiles.kept, self.preprocessing.min_tiles)
+            tiles.kept = tiles.kept[is_kept(tiles.tissue[tiles.kept], keep)]
+        tiles.kept = tiles.kept[: self.preprocessing.max_tiles or None]
         if not len(tiles.kept):
             raise RegionError(f"no tiles of {', '.join(keep)}", "Choose other classes with --keep, or use --keep all")
 
     def _fit_stain(self, tiles: RegionTiles, source: TileSource, sample: np.ndarray) -> None:
         method, applied = self.preprocessing.stain, source.applied_stain(tiles.layout)
-        if method == applied:
+        fitted = self.preprocessing.cohort_stains
+        if method == applied and (method == "none" or not fitted):
             return
         if applied != "none":
             raise RegionError(f"tiles cut with --stain {applied}, where {method} is needed", TILE_AGAIN)
 
         def make(pixels: np.ndarray) -> Arrays:
             stains = estimate_stains(pixels, method)
-            return Arrays({"map": density_map(stains, REFERENCES[method])} if stains else {})
+            return Arrays({"map": density_map(stains, self.preprocessing.reference)} if stains else {})
 
-        tiles.stain_map = self._entry(tiles, "stain", sample, method, make).arrays.get("map")
+        tiles.stain_map = self._entry(tiles, "stain", sample, (method, fitted) if fitted else method, make).arrays.get(
+            "map"
+        )
 
-    def _take_features(self, tiles: RegionTiles, source: FeatureSource) -> None:
+    def _take_features(self, tiles: RegionTiles, source: FeatureSource, field_um: float, *, is_main: bool) -> None:
         wanted = self.preprocessing
-        found = source.read(wanted.field_um)
+        found = source.read(field_um)
         if found.encoder and (found.encoder, found.stain) != (wanted.encoder, wanted.stain):
             raise RegionError(
                 f"features from {found.encoder} with --stain {found.stain}",
                 f"Embed with --encoder {wanted.encoder} --stain {wanted.stain}, or give the slide itself",
             )
+        if found.encoder and (wanted.fill_holes or wanted.cohort_stains):
+            raise RegionError("features, where this model prepares its tiles in its own way", "Give the slide itself")
         if wanted.filters and found.layout.geometry and found.tissue is None:
             raise RegionError("features without tissue classes", f"{EMBED_AGAIN}. To use every tile, give --keep all")
         tiles.layout, tiles.tissue, tiles.quality, tiles.kept = found.layout, found.tissue, found.quality, found.tiles
-        self._keep(tiles)
+        self._keep(tiles, is_main=is_main)
         rows = np.isin(found.tiles, tiles.kept)
         tiles.encoder, tiles.fingerprints = found.encoder, found.fingerprints[rows]
-        tiles.features = lambda: source.read(wanted.field_um).values[rows]
+        tiles.features = lambda: source.read(field_um).values[rows]
 
     def _entry(
         self, tiles: RegionTiles, step: str, chunk: np.ndarray, settings: object, make: Callable[[np.ndarray], Arrays]

@@ -43,6 +43,14 @@ class TileSource:
     def tile(self, layout: Layout, index: int) -> np.ndarray:
         raise NotImplementedError
 
+    def fields(self) -> list[float] | None:
+        """The widths of tiles that are cut already: none if their scale is unknown. None if any can be cut."""
+        return None
+
+    def file_of(self, layout: Layout, index: int) -> tuple[Path, float] | None:
+        """The image file that holds a tile that is cut already, and its µm per pixel."""
+        return None
+
     def known_tissue(self, layout: Layout) -> np.ndarray | None:
         """The tiles' class probabilities, if an earlier run left them."""
         return None

@@ -4,6 +4,7 @@ Both are linear in optical density once the stains are known. So the stains are 
 region, and a tile then costs a look-up table and a 3×3 product.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,8 @@ GLASS_LIGHTNESS = 0.8 * 255
 # Closer stain vectors than this can't be told apart, and unmixing them would only amplify noise.
 MIN_STAIN_ANGLE = np.radians(3)
 SPARSITY = 0.1
+HOLE_HSV = np.array([0, 0, 215]), np.array([180, 18, 255])
+CHANNEL_MEANS = (124, 116, 104)  # ImageNet's, which an encoder's normalisation turns to zero
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,18 @@ def density_map(source: Stains, target: Stains) -> np.ndarray:
 def restain(tile: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     light = cv2.exp(cv2.transform(cv2.LUT(tile, DENSITY), -matrix.T))
     return cv2.convertScaleAbs(light, alpha=255)
+
+
+def typical_stains(estimates: Sequence[Stains]) -> Stains:
+    vectors = np.median([stains.vectors for stains in estimates], axis=0)
+    strengths = np.median([stains.strengths for stains in estimates], axis=0)
+    return Stains(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), strengths)
+
+
+def holes(tile: np.ndarray) -> np.ndarray:
+    """Bare glass within a tile: bright, grey, and wider than the gaps between cells."""
+    glass = cv2.inRange(cv2.cvtColor(tile, cv2.COLOR_RGB2HSV), *HOLE_HSV)
+    return cv2.morphologyEx(glass, cv2.MORPH_OPEN, np.ones((5, 5), np.uint8)) > 0
 
 
 def _distinct(vectors: np.ndarray) -> bool:

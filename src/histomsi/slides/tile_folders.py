@@ -58,6 +58,9 @@ class ReadyCutTiles(TileSource):
                 identities.append((path.name, file_identity(path)))
         return digest(identities, len(self._paths), self._mpp)
 
+    def fields(self) -> list[float] | None:
+        return None if self._mpp else []
+
     def survey(self, field_um: float) -> Layout:
         cuts = self._cuts(field_um)
         return replace(Layout.unplaced(field_um, len(cuts)), omitted=len(set(self._paths) - {cut[0] for cut in cuts}))
@@ -65,6 +68,11 @@ class ReadyCutTiles(TileSource):
     def tile(self, layout: Layout, index: int) -> np.ndarray:
         path, left, top, width, height = self._cuts(layout.field_um)[index]
         return resized(read_image(path)[top : top + height, left : left + width], TILE_PX, TILE_PX)
+
+    def file_of(self, layout: Layout, index: int) -> tuple[Path, float]:
+        """The image that a tile is cut from, and its µm per pixel."""
+        path, _, _, width, _ = self._cuts(layout.field_um)[index]
+        return path, layout.field_um / width
 
     def _cuts(self, field_um: float) -> list[Cut]:
         with self._lock:

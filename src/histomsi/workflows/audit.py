@@ -18,17 +18,23 @@ from histomsi.cohort.folds import make_folds
 from histomsi.cohort.tables import TableSource
 from histomsi.cohort.text import counted, header_key, listing
 from histomsi.errors import InputError
-from histomsi.methods.model import Model, gather_evidence
-from histomsi.methods.recipe import Recipe, load_recipe
+from histomsi.methods.method import Cohort, Workshop
+from histomsi.methods.model import Model
+from histomsi.methods.predictor import Panel
+from histomsi.methods.recipe import LinearRecipe, Recipe
+from histomsi.methods.tile_features import TileFeatures
 from histomsi.methods.validation import Trainer
 from histomsi.progress import progress
 from histomsi.settings import several, validated
 from histomsi.slides.bags import Bag
+from histomsi.slides.preprocessing import Preprocessing
 from histomsi.workflows.output import claim_folder
 from histomsi.workflows.patients import CohortOptions, Patients, slide_options
+from histomsi.workflows.predict import model_features
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import Inputs, SlideRun, asked_preprocessing, input_list
-from histomsi.workflows.training_features import audited_columns, labelled_patients, training_bags
+from histomsi.workflows.training_columns import audited_columns, labelled_patients
+from histomsi.workflows.training_features import TrainingBags, settings_of_inputs
 
 FOLDS = 5
 # An audit compares folds with each other, which needs neither augmentation nor repeats.
@@ -64,15 +70,20 @@ def audit(
         loaded = model if model is None or isinstance(model, Model) else Model.load(model)
         if loaded and encoder:
             raise InputError("A model has its own encoder. Give --model or --encoder, not both.")
-        base = loaded.card.recipe if loaded else load_recipe("linear", {"encoder": encoder})
-        recipe = validated(Recipe, base.model_dump() | QUICK | asked_preprocessing(options))
+        if loaded and not loaded.card.recipe.reads_images:
+            raise InputError("That model reads no images, so there is nothing of it to audit. Leave out --model.")
+        inherited = loaded.card.recipe.model_dump(include=set(Preprocessing.model_fields)) if loaded else {}
+        asked = inherited | QUICK | asked_preprocessing(options) | ({"encoder": encoder} if encoder else {})
+        recipe = validated(LinearRecipe, asked)
         folder = claim_folder(out, "audit")
         run = SlideRun(inputs, folder, slide_options(options), record)
+        recipe = validated(LinearRecipe, settings_of_inputs(run.regions, recipe) | asked)
         patients = Patients.join(run.regions, clinical, options, record)
         labels, _ = labelled_patients(patients, several(target))
         biases = audited_columns(patients, several(bias), labels.index.tolist())
     with record.stage("features"):
-        everyone, _ = training_bags(run, patients, labels.index, recipe, fp32=bool(loaded and loaded.card.fp32_only))
+        fp32 = bool(loaded and loaded.card.fp32_only)
+        everyone = TrainingBags.extract(run, patients, labels.index, recipe, fp32=fp32).bags
     run.account([tiles for bag in everyone for tiles in bag.regions])
     bags = [bag for bag in everyone if bag.usable]
     labels = labels.loc[[bag.patient for bag in bags]]
@@ -88,6 +99,12 @@ def audit(
         biases = biases.loc[labels.index]
         findings = audit_cohort(bags, labels, biases, columns, scores, held_out_scores=cross_validate, seed=seed)
         if loaded:
+            if loaded.tunings:  # the cohort was audited through the encoder as it was before
+                bags = [
+                    bag
+                    for bag in patients.bags(model_features(loaded, run)[0])
+                    if bag.usable and bag.patient in labels.index
+                ]
             findings += _model_findings(loaded, bags, labels, biases, findings, seed, record)
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     record.counts["patients"] = len(bags)
@@ -103,28 +120,34 @@ def audit(
 def _cross_validator(
     recipe: Recipe, bags: Sequence[Bag], labels: pd.DataFrame, seed: int, advance: Callable[[float], None]
 ) -> HeldOutScores:
-    plain = Trainer.of(recipe, bags, np.empty((len(bags), 0)), None, seed)
+    cohort = Cohort(bags, list(labels), labels.to_numpy(), np.empty((len(bags), 0)))
+    plain = Trainer.of(recipe, cohort, Workshop())
     overlaps = shared_tiles(bags)
 
     def scores(target: str, groups: pd.Series) -> pd.Series | None:
         codes = pd.factorize(groups.reindex(labels.index), use_na_sentinel=False)[0] if len(groups) else None
         linked = linked_groups(len(bags), overlaps, codes)
-        trainer = replace(plain, groups=codes if linked is None else linked)
+        trainer = replace(plain, groups=codes if linked is None else linked, only=list(labels).index(target))
         keys = None if trainer.groups is None else trainer.groups.tolist()
         values, result = labels[target].to_numpy(), pd.Series(np.nan, index=labels.index)
         try:
             folds = make_folds(values, min(FOLDS, len(set(keys))) if keys else FOLDS, seed, keys)
-            predictors = trainer.fit_folds(target, values, folds, advance)
+            panels = list(trainer.fit_folds(folds, seed, advance))
         except InputError:
             return None
-        for fold, predictor in predictors.items():
-            held = np.flatnonzero(folds == fold)
+        for held, panel in panels:
             # Before calibration: a fold's intercept reflects the other sites' prevalence, which would count as a loss.
-            evidence = gather_evidence(predictor.scorer, (bags[index].features() for index in held.tolist())).value
-            result.iloc[held] = evidence / predictor.image.scales[0]
+            evidence = _evidence(panel, [bags[index] for index in held.tolist()], 0)[:, 0]
+            result.iloc[held] = evidence / panel.predictors[target].calibrations[0].scales[0]
         return result
 
     return scores
+
+
+def _evidence(panel: Panel, bags: Sequence[Bag], clinical_features: int) -> np.ndarray:
+    """Patients × targets, from the image alone."""
+    rows = [panel.evidence(TileFeatures.of(bag), np.full((1, clinical_features), np.nan)).value[0] for bag in bags]
+    return np.reshape(rows, (len(bags), len(panel.predictors)))
 
 
 def _other_columns(patients: Patients, labels: pd.DataFrame) -> pd.DataFrame:
@@ -151,7 +174,7 @@ def _model_findings(
     if (width := bags[0].features().shape[1]) != len(model.familiar.mean):
         raise InputError(f"The tiles have {width} features, and the model has {len(model.familiar.mean)}.")
     unseen = [bag for bag in bags if bag not in model.known]
-    seen = sorted(set(labels.index) - {bag.patient for bag in unseen})
+    seen = sorted({bag.patient for bag in bags} - {bag.patient for bag in unseen})
     message = (
         f"The model was trained on {counted(len(seen), 'patient')} of this cohort: {listing(seen)}. Their scores "
         "prove nothing: leave them out of any test, as predict and evaluate do."
@@ -159,13 +182,13 @@ def _model_findings(
         else "The model was trained on none of these patients."
     )
     findings = [Finding("in_training", None, len(seen), "danger" if seen else "ok", message, measure="patients")]
-    predictors = {header_key(name): predictor for name, predictor in model.predictors.items()}
+    tasks = {header_key(name): task for task, name in enumerate(model.predictors)}
+    evidence = _evidence(model, unseen, len(model.card.clinical.feature_variables))
     for target, own in labels.items():
-        if (predictor := predictors.get(header_key(str(target)))) is None:
+        if (task := tasks.get(header_key(str(target)))) is None:
             record.note(f"The model has no target {target!r}, so its scores weren't audited.")
             continue
-        evidence = gather_evidence(predictor.scorer, (bag.features() for bag in unseen)).value
-        scores = pd.Series(evidence, index=[bag.patient for bag in unseen])
+        scores = pd.Series(evidence[:, task], index=[bag.patient for bag in unseen])
         for name, column in biases.items():
             linked = name in linked_biases(cohort_findings, str(target)) and bool(unseen)
             within = within_finding(scores, own, as_groups(as_variable(column)), linked, seed)

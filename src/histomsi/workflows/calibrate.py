@@ -77,16 +77,17 @@ def calibrate(
             by_patient, notes = joined_labels(scores, table, rows, target, positive, negative)
             record.note(*notes)
             labels = cases["patient"].map(by_patient).to_numpy(float)
-            final = cases[f"{target}_score"].to_numpy(float)
+            final = cases[f"{target}_score"].to_numpy(float, copy=True)
             image = cases.get(f"{target}_image_score", cases[f"{target}_score"]).to_numpy(float)
+            final[np.isnan(image)] = np.nan  # a few patients with no image can't calibrate scores of their kind
             if not are_probabilities(np.concatenate([final, image])):
                 raise InputError(
                     f"The {target} scores aren't probabilities. Give the predictions.csv that predict wrote."
                 )
             _require_enough(target, labels[~np.isnan(image)])
             predictor = predictors[target]
-            adjusted, held_out = _adjust(predictor.image, image, labels, sensitivity)
-            predictor = replace(predictor, image=adjusted)
+            adjusted, held_out = _adjust(predictor.calibrations[0], image, labels, sensitivity)
+            predictor = replace(predictor, **{"image" if predictor.image else "clinical": adjusted})
             combined = np.where(final != image, final, np.nan)
             if predictor.combined and _is_enough(labels[~np.isnan(combined)]):
                 adjusted, with_variables = _adjust(predictor.combined, combined, labels, sensitivity)

@@ -1,4 +1,4 @@
-"""Putting patients in folds as the user asked, and collecting their out-of-fold scores."""
+"""Collecting out-of-fold scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,166 +7,117 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from histomsi.analysis.duplicates import Overlap, linked_groups
-from histomsi.cohort.folds import TRAINING_ONLY, make_folds, split_folds
-from histomsi.cohort.text import listing, value_key
-from histomsi.errors import InputError
-from histomsi.methods.model import Predictor
+from histomsi.analysis.input_subsets import Subset, WithLess, scores_with_less
+from histomsi.cohort.folds import TRAINING_ONLY
+from histomsi.methods.predictor import Panel, Predictor
 from histomsi.methods.validation import Trainer
 from histomsi.progress import progress
 from histomsi.slides.bags import Bag
 from histomsi.workflows import scoring
-from histomsi.workflows.patients import Patients
+from histomsi.workflows.fold_plan import Folds
+from histomsi.workflows.scoring import ScoredBag
 
-MAX_REPEATS = 100
-
-
-@dataclass(frozen=True)
-class FoldPlan:
-    folds: int = 5
-    repeats: int = 1
-    group: str | None = None
-    split: str | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.repeats <= MAX_REPEATS:
-            raise InputError(f"--repeats must be from 1 to {MAX_REPEATS}.")
-        if self.seed < 0:
-            raise InputError("--seed can't be negative.")
-        if self.split and (self.group or self.repeats > 1):
-            raise InputError("--split fixes the folds, so it can't be combined with --group or --repeats.")
-
-    @property
-    def validates(self) -> bool:
-        return bool(self.folds or self.split)
-
-    def describe(self) -> str:
-        if self.split:
-            return f"Held out as column {self.split} says"
-        repeats = f", repeated {self.repeats} times" if self.repeats > 1 else ""
-        return f"{self.folds} folds by {self.group or 'patient'}{repeats}" if self.folds else "Not cross-validated"
-
-    def groups(self, patients: Patients, labels: pd.DataFrame, overlaps: Sequence[Overlap] = ()) -> np.ndarray | None:
-        """Patients who must stay in one fold: those of a --group, and those whose tissue is the same."""
-        names = labels.index.tolist()
-        asked = patients.column(self.group, names).map(value_key).to_numpy() if self.group else None
-        linked = linked_groups(len(names), overlaps, asked)
-        if linked is None or self.split or not self.folds:
-            return asked if linked is None else linked
-        try:
-            make_folds(labels.iloc[:, 0].to_numpy(), self.folds, self.seed, linked.tolist())
-        except InputError as error:
-            pairs = listing((f"{names[o.first]} and {names[o.second]}" for o in overlaps), quote=False)
-            raise InputError(
-                f"These patients share tiles, and no {self.folds} folds keep them apart: {pairs}. Remove the copies, "
-                "or give --folds 0 to train without cross-validation."
-            ) from error
-        return linked
-
-    def assign(self, patients: Patients, labels: pd.DataFrame, groups: np.ndarray | None = None) -> list[np.ndarray]:
-        """Each patient's fold in each repeat. All targets share the first one's folds."""
-        if self.split:
-            return [split_folds(patients.column(self.split, labels.index.tolist()))]
-        groups = self.groups(patients, labels) if groups is None else groups
-        keys = None if groups is None else groups.tolist()
-        seeds = range(self.seed, self.seed + self.repeats) if self.folds else []
-        return [make_folds(labels.iloc[:, 0].to_numpy(), self.folds, seed, keys) for seed in seeds]
-
-    def final_patients(self, patients: Patients, names: list[str], groups: np.ndarray | None) -> np.ndarray:
-        """Whom the saved model learns from: everyone but a fixed split's test patients, and their duplicates."""
-        folds = split_folds(patients.column(self.split, names)) if self.split else np.zeros(len(names))
-        if set(folds) != {TRAINING_ONLY, 0}:
-            return np.ones(len(names), bool)
-        return folds != 0 if groups is None else ~np.isin(groups, groups[folds == 0])
+MOST_PATIENTS_WITH_LESS = 2000
 
 
 @dataclass(frozen=True)
 class CrossValidation:
-    runs: pd.DataFrame  # a row for each patient and repeat
-    regions: pd.DataFrame  # of the first repeat
-    targets: list[str]
+    runs: pd.DataFrame  # a row for each patient and run
+    # The rest is of the first run.
+    regions: pd.DataFrame
+    scored: list[ScoredBag]
+    with_less: dict[str, WithLess]
+    calls: dict[str, np.ndarray]  # by target: the trainer's patients × the predictor's three calibrations
 
     @classmethod
     def run(
-        cls, trainer: Trainer, plan: FoldPlan, patients: Patients, everyone: Sequence[Bag], labels: pd.DataFrame
-    ) -> Self:
-        assignments = plan.assign(patients, labels.loc[[bag.patient for bag in trainer.bags]], trainer.groups)
-        alone, regions = scoring.single_regions(everyone)
-        described = scoring.describe_bags(everyone)
-        if not assignments:
-            for table in (described, regions):
-                table.loc[table["status"] == "ok", "status"] = "not cross-validated"
-            return cls(described, regions, [])
-        position = {bag.patient: index for index, bag in enumerate(trainer.bags)}
-        total = sum(len(np.setdiff1d(folds, [TRAINING_ONLY])) for folds in assignments) * labels.shape[1]
-
-        def scored(table: pd.DataFrame, bags: Sequence[Bag], folds: np.ndarray, heads: dict) -> pd.DataFrame:
-            rows = np.array([position.get(bag.patient, -1) for bag in bags])
-            fold = pd.Series(np.where(rows >= 0, folds[rows], np.nan))
-            for target, by_fold in heads.items():
-                parts = []
-                for number, predictor in by_fold.items():
-                    held = np.flatnonzero(fold == number)
-                    part = scoring.score_bags(
-                        predictor, [bags[index] for index in held.tolist()], trainer.clinical[rows[held]]
-                    )
-                    part["image_call"] = part.get("image_score", part["score"]) >= predictor.image.threshold
-                    parts.append(part.set_axis(held[part.index]))
-                table = scoring.with_target(table, target, pd.concat(parts), labels[target])
-            table = table.assign(fold=fold.mask(fold == TRAINING_ONLY).astype("Int64"))
-            if TRAINING_ONLY in folds:
-                table["in_training"] = (fold == TRAINING_ONLY).astype(int)
-                table.loc[(fold == TRAINING_ONLY) & (table["status"] == "ok"), "status"] = "training only"
-            return table
-
-        runs = []
+        cls, trainer: Trainer, final: Panel, folds: Folds, everyone: Sequence[Bag], labels: pd.DataFrame,
+        subsets: Sequence[Subset], seed: int,
+    ) -> Self:  # fmt: skip
+        """`everyone` includes those who can't be scored. The `final` panel only says which columns there are."""
+        bags, clinical, named = trainer.cohort.bags, trainer.cohort.clinical, dict(labels.items())
+        idle = "training only" if folds.runs.shape[1] else "not cross-validated"
+        unscored = {bag.patient: ScoredBag(bag, idle if bag.patient in folds.final else bag.status) for bag in everyone}
+        if not folds.runs.shape[1]:
+            first, bare = list(unscored.values()), replace(final, predictors={})
+            return cls(scoring.patient_table(first, bare, {}), scoring.region_table(first, bare, {}), first, {}, {})
+        runs, less = [], {}
+        calls = {target: np.full((len(bags), 3), np.nan) for target in final.predictors}
+        total = sum(len(np.setdiff1d(column, [TRAINING_ONLY])) for column in folds.runs.to_numpy().T)
         with progress("Cross-validating", total) as advance:
-            for repeat, folds in enumerate(assignments):
-                heads = {
-                    str(target): trainer.fit_folds(str(target), values.loc[list(position)].to_numpy(), folds, advance)
-                    for target, values in labels.items()
-                }
-                runs.append(scored(described, everyone, folds, heads))
-                if plan.repeats > 1:
-                    runs[-1]["run"] = repeat
-                if not repeat:
-                    regions = _public(scored(regions, alone, folds, heads))
-        return cls(pd.concat(runs, ignore_index=True), regions, list(labels.columns))
+            for run, assigned in enumerate(folds.runs.to_numpy().T):
+                scored = dict(unscored)
+                for held, panel in trainer.fit_folds(assigned, seed + run, advance):
+                    read = trainer.reader(panel)
+                    for patient in held.tolist():
+                        bag, tiles, row = bags[patient], read(patient), clinical[patient]
+                        own = scored[bag.patient] = scoring.score_bag(panel, bag, tiles, row, in_detail=not run)
+                        if not run and own.columns:
+                            if patient % -(-len(bags) // MOST_PATIENTS_WITH_LESS) == 0:
+                                less[bag.patient] = dict(scores_with_less(panel, tiles, row, subsets))
+                            for target, own_calls in _calls(panel, own, row).items():
+                                calls[target][patient] = own_calls
+                    del panel, read  # the next fold's may be large too
+                fold = pd.Series(assigned, folds.runs.index)
+                runs.append(_with_folds(scoring.patient_table(list(scored.values()), final, named), fold))
+                if not run:
+                    first = list(scored.values())
+                    regions = _with_folds(scoring.region_table(first, final, named), fold)
+        table = pd.concat(
+            [own.assign(run=run) for run, own in enumerate(runs)] if runs[1:] else runs, ignore_index=True
+        )
+        return cls(
+            table,
+            regions,
+            first,
+            {str(target): WithLess.of(less, own, subsets) for target, own in named.items()},
+            calls,
+        )
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """A row for each patient. Over repeats, it has the mean score, the commoner call and the first fold."""
-        table = _public(self.runs.drop_duplicates("patient")).drop(columns="run", errors="ignore")
+        """A row for each patient. Over runs, it has the mean score, the commoner call and the first fold."""
+        table = self.runs.drop_duplicates("patient").drop(columns="run", errors="ignore")
         means = self.runs.groupby("patient", sort=False).mean(numeric_only=True).set_axis(table.index)
         calls = {
-            f"{target}_call": means[f"{target}_call"].astype("Float64").ge(0.5).astype("Int64")
-            for target in self.targets
+            f"{target}_call": means[f"{target}_call"].astype("Float64").ge(0.5).astype("Int64") for target in self.calls
         }
         table = table.assign(**means.filter(table.select_dtypes("floating").columns), **calls)
-        return table.drop(columns=[f"{target}_threshold" for target in self.targets if "run" in self.runs])
+        return table.drop(columns=[f"{target}_threshold" for target in self.calls if "run" in self.runs])
 
     @property
     def repeats(self) -> pd.DataFrame | None:
-        return _public(self.runs) if "run" in self.runs else None
+        return self.runs if "run" in self.runs else None
 
     def scores(self, names: list[str]) -> pd.DataFrame:
-        """Each target's out-of-fold score from the image, in the first repeat."""
+        """Each target's out-of-fold score from the image, in the first run."""
         first = self.runs.drop_duplicates("patient").set_index("patient").loc[names]
-        return pd.DataFrame({t: first.get(f"{t}_image_score", first[f"{t}_score"]) for t in self.targets}, index=names)
+        return pd.DataFrame({t: first.get(f"{t}_image_score", first[f"{t}_score"]) for t in self.calls}, index=names)
 
-    def support(self, target: str, predictor: Predictor) -> Predictor:
-        """The predictor, with its thresholds backed by the first repeat's out-of-fold calls."""
-        if not self.targets:
+    def support(self, target: str, predictor: Predictor, labels: np.ndarray) -> Predictor:
+        """The predictor, with its thresholds backed by the first run's out-of-fold calls."""
+        if target not in self.calls:
             return predictor
-        rows = self.runs.drop_duplicates("patient").dropna(subset=f"{target}_score")
-        labels, calls, image_calls = (rows[f"{target}_{name}"].to_numpy(float, na_value=np.nan) for name in _SUPPORT)
-        combined = predictor.combined and predictor.combined.supported_by(labels, calls)
-        return replace(predictor, image=predictor.image.supported_by(labels, image_calls), combined=combined)
+        pairs = zip(vars(predictor).values(), self.calls[target].T, strict=True)
+        return Predictor(
+            *(own and own.supported_by(np.where(np.isnan(calls), np.nan, labels), calls) for own, calls in pairs)
+        )
 
 
-_SUPPORT = ("label", "call", "image_call")
+def _calls(panel: Panel, scored: ScoredBag, clinical: np.ndarray) -> dict[str, np.ndarray]:
+    """Each target's call from the image alone, from all inputs, and from the variables alone."""
+    calls = {target: np.full(3, np.nan) for target in panel.predictors}
+    if scored.bag.usable:
+        for target, predictor in panel.predictors.items():
+            image = scored.columns.get(f"{target}_image_score", scored.columns[f"{target}_score"])
+            calls[target][:2] = image >= predictor.calibrations[0].threshold, scored.columns[f"{target}_call"]
+    if not np.isnan(clinical).all():
+        for target, columns in panel.score(None, clinical[None]).items():
+            calls[target][2] = columns["call"][0]
+    return calls
 
 
-def _public(table: pd.DataFrame) -> pd.DataFrame:
-    return table.drop(columns=[name for name in table if str(name).endswith("_image_call")])
+def _with_folds(table: pd.DataFrame, folds: pd.Series) -> pd.DataFrame:
+    fold = table["patient"].map(folds)
+    table = table.assign(fold=fold.mask(fold == TRAINING_ONLY).astype("Int64"))
+    return table.assign(in_training=(fold == TRAINING_ONLY).astype(int)) if (folds == TRAINING_ONLY).any() else table

@@ -13,9 +13,10 @@ from histomsi.files import write_text
 from histomsi.progress import progress
 from histomsi.slides.layout import TILE_PX
 from histomsi.slides.synthetic import GLASS, draw_tissue, write_slide
+from histomsi.workflows.fitting import Training
 from histomsi.workflows.output import claim_folder
 from histomsi.workflows.predict import Prediction, predict
-from histomsi.workflows.train import Training, train
+from histomsi.workflows.train import train
 
 TRAINING_PATIENTS = 36
 NEW_PATIENTS = 6
@@ -51,6 +52,7 @@ def demo(out: str | Path = "histomsi-demo") -> Demo:
         title="Synthetic demo model",
         about=ABOUT,
     )
+    assert isinstance(training, Training)
     return Demo(training, predict(cohort / "new", folder, model=training.model, clinical=table[TRAINING_PATIENTS:]))
 
 

@@ -106,10 +106,12 @@ def _export(
         for tiles in done:
             status, path = (
                 tiles.error.cause if tiles.error else "ok",
-                place(folder, tiles.region.name, preprocessing.field_um),
+                place(folder, tiles.region.name, preprocessing.field_um[0]),
             )
             outcome = {"n_tiles": 0, "path": None} if tiles.error else {"n_tiles": len(tiles.kept), "path": path}
-            rows.append({"region": tiles.region.name, "field_um": preprocessing.field_um, "status": status, **outcome})
+            rows.append(
+                {"region": tiles.region.name, "field_um": preprocessing.field_um[0], "status": status, **outcome}
+            )
             if tiles.error and path.exists() and tiles.has_pixels:
                 record.note(f"{path} is from an earlier run, and was left as it is.")
     run.account(results)

@@ -10,13 +10,13 @@ from histomsi.files import remove_leftovers
 
 FINGERPRINTS = "fingerprints.safetensors"
 _EVALUATION = {"report.html", "metrics.json", "evaluation.json"}
-_SCORES = {"predictions.csv", "regions.csv"}
+_SCORES = {"predictions.csv", "regions.csv", "top_tiles.csv"}
 # Beside run.json, which a command writes before any of these, and so marks them as its own.
 RESULTS: dict[str, set[str]] = {
     "tile": set(),
     "embed": set(),
-    "predict": {*_EVALUATION, *_SCORES, FINGERPRINTS},
-    "train": {*_EVALUATION, *_SCORES, "repeats.csv", "model.safetensors", "audit.json"},
+    "predict": {*_EVALUATION, *_SCORES, "contributions.csv", FINGERPRINTS},
+    "train": {*_EVALUATION, *_SCORES, "repeats.csv", "comparison.csv", "model.safetensors", "audit.json"},
     "evaluate": _EVALUATION,
     "calibrate": {*_EVALUATION, "model.safetensors"},
     "audit": {"report.html", "audit.json"},

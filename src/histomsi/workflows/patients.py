@@ -1,7 +1,9 @@
 """Joining regions to patients, and patients to their table."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -40,12 +42,24 @@ class Patients:
     owners: dict[str, str]  # each region's patient, spelled as the table spells them if it has them
     options: TableOptions
     record: RunRecord
+    without_image: Sequence[str] = ()  # rows of the table that take part all the same
 
     @classmethod
     def join(
-        cls, regions: Sequence[Region], clinical: TableSource | None, options: TableOptions, record: RunRecord
+        cls,
+        regions: Sequence[Region],
+        clinical: TableSource | None,
+        options: TableOptions,
+        record: RunRecord,
+        *,
+        all_rows: bool = False,
     ) -> "Patients":
         table = None if clinical is None else ClinicalTable.read(clinical, options.get("patient_column"))
+        if not regions:
+            if table is None:
+                raise InputError("Give the patients' variables with --clinical.")
+            record.note(*table.notes)
+            return cls(table, {}, options, record, table.patients)
         slide_table = options.get("slide_table")
         second = (
             None if slide_table is None else ClinicalTable.read_preferring(slide_table, options.get("patient_column"))
@@ -68,24 +82,43 @@ class Patients:
             record.counts["rows_without_image"] = len(matching.without_image)
             record.unmatched = {"without_row": matching.without_row, "without_image": matching.without_image}
             owners = {name: matching.rows.get(patient, patient) for name, patient in owners.items()}
-        return cls(table, owners, options, record)
+        return cls(table, owners, options, record, matching.without_image if table and all_rows else ())
 
     @property
     def names(self) -> list[str]:
-        return sorted(set(self.owners.values()))
+        return sorted({*self.owners.values(), *self.without_image})
 
     def bags(self, results: Sequence[RegionTiles]) -> list[Bag]:
         regions = defaultdict(list)
         for tiles in results:
             regions[self.owners[tiles.region.name]].append(tiles)
-        return [Bag(patient, regions[patient]) for patient in sorted(regions)]
+        return [Bag(patient, regions[patient]) for patient in sorted({*regions, *self.without_image})]
 
     def labels(self, target: str, coding: LabelCoding | None = None) -> tuple[pd.Series, LabelCoding]:
-        """1, 0 or NaN for each patient with an image."""
+        """1, 0 or NaN for each patient."""
         assert self.table
+        if len(parts := self.parts_of(target)) > 1:
+            each = pd.DataFrame({part: self.labels(part)[0] for part in parts})
+            either = each.max(axis=1).mask(each.isna().any(axis=1) & each.ne(1).all(axis=1))
+            return either.rename(target), LabelCoding(positive=(" or ".join(parts),), negative=("neither",))
         labels = self.table.labels(target, self.options.get("positive", ()), self.options.get("negative", ()), coding)
         self.record.note(*labels.notes)
         return labels.values.reindex(self.names), labels.coding
+
+    def parts_of(self, target: str) -> list[str]:
+        """A target such as kras_or_braf, which has no column of its own, is positive if either part is."""
+        assert self.table
+        parts = re.split(r"[ _-]or[ _-]", target, flags=re.IGNORECASE)
+        return parts if not self.table.has(target) and all(map(self.table.has, parts)) else [target]
+
+    def has_labels(self, target: str) -> bool:
+        return self.table is not None and all(map(self.table.has, self.parts_of(target)))
+
+    def has_column(self, name: str) -> bool:
+        """Whether it is there, and fit to part the patients into a few groups."""
+        with suppress(InputError):
+            return self.table is not None and self.table.has(name) and self.column(name, self.names).nunique() <= 20
+        return False
 
     def column(self, name: str, patients: Sequence[str]) -> pd.Series:
         """A column's text for these patients. `site` falls back on the hospital in TCGA barcodes."""

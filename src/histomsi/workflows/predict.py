@@ -1,6 +1,7 @@
 """`histomsi predict`: from slides to scores and a report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
@@ -10,82 +11,174 @@ import pandas as pd
 
 from histomsi.analysis.duplicates import duplicate_finding, shared_tiles
 from histomsi.analysis.evaluation import Evaluation
+from histomsi.analysis.explanation import contributions, occlusion_map
 from histomsi.analysis.subgroups import always_tested
+from histomsi.analysis.tile_scores import Tile
 from histomsi.arrays import Arrays
 from histomsi.cohort.tables import TableSource
-from histomsi.errors import InputError
+from histomsi.cohort.variables import Encoded
+from histomsi.errors import InputError, RegionError
 from histomsi.methods.model import Model
 from histomsi.methods.recognition import REMEMBERED_TILES
+from histomsi.methods.tile_features import TileFeatures
 from histomsi.networks.tissue_filter import TissueHead
+from histomsi.progress import progress
 from histomsi.reports.geojson import geojson_path, is_others_geojson
-from histomsi.reports.prediction import write_prediction_report
+from histomsi.reports.prediction import PredictionAccount, write_prediction_report
 from histomsi.slides.bags import Bag, RegionTiles
+from histomsi.slides.extraction import Extractor
+from histomsi.slides.pyramid import DamagedPixels
 from histomsi.workflows import scoring
 from histomsi.workflows.output import FINGERPRINTS, claim_folder, refuse_to_overwrite
 from histomsi.workflows.patients import CohortOptions, Patients, slide_options
 from histomsi.workflows.record import RunRecord
+from histomsi.workflows.scoring import ScoredBag
 from histomsi.workflows.slide_run import Inputs, SlideRun, asked_preprocessing, input_list
+
+CONTRIBUTION_COLUMNS = ["patient", "target", "input", "value", "log_odds"]
 
 
 @dataclass(frozen=True)
 class Prediction:
     predictions: pd.DataFrame
     regions: pd.DataFrame
+    contributions: pd.DataFrame  # what the image and each variable added to each score, in log odds
     evaluation: Evaluation | None  # where there are labels for patients that the model hasn't seen
     report: Path
     record: RunRecord
 
 
 def predict(
-    inputs: Inputs,
+    inputs: Inputs | None,
     out: str | Path,
     *,
     model: str | Path | Model | None = None,
     clinical: TableSource | None = None,
     all_tiles: bool = False,
+    all_rows: bool = False,
+    explain: int = 10,
     **options: Unpack[CohortOptions],
 ) -> Prediction:
-    """Score each patient with `model`, or with the starter MSI model. `all_tiles` is always in effect."""
-    settings = {"model": model, "clinical": clinical, "all_tiles": all_tiles, **options}
-    record = RunRecord("predict", settings, input_list(inputs))
+    """Score each patient with `model`, or with the starter MSI model. `all_tiles` is always in effect.
+
+    `all_rows` also scores the table's patients who have no image. The `explain` highest patients get attribution maps.
+    """
+    settings = {name: value for name, value in locals().items() if name not in {"inputs", "out", "options"}}
+    record = RunRecord("predict", settings | dict(options), input_list(inputs))
     with record.stage("read"):
         trained = model if isinstance(model, Model) else Model.load(model)
         loaded = trained.with_preprocessing(**asked_preprocessing(options))
+        reads_images = loaded.card.recipe.reads_images
+        if all_rows and not loaded.scores_without_image:
+            raise InputError("This model can't score a patient who has no image. Leave out --all-rows.")
         folder = claim_folder(out, "predict")
-        run = SlideRun(inputs, folder, slide_options(options), record)
+        run = SlideRun(inputs, folder, slide_options(options), record, needs_input=reads_images and not all_rows)
         refuse_to_overwrite(filter(is_others_geojson, (geojson_path(folder, r.name) for r in run.regions if r.path)))
-        patients = Patients.join(run.regions, clinical, options, record)
+        patients = Patients.join(run.regions, clinical, options, record, all_rows=all_rows)
         encoded = loaded.card.clinical.encode(patients.table, patients.names)
+        if not reads_images and np.isnan(encoded.values).all():
+            raise InputError(
+                f"This model needs a --clinical table with some of {', '.join(loaded.card.clinical.names)}."
+            )
         record.note(*encoded.notes)
         labels = _labels(loaded, patients)
     with record.stage("features"):
-        results = scoring.features_for(loaded, run)
+        results, extractor = model_features(loaded, run)
     run.account(results)
-    if not record.counts["regions_read"] and (folder / "predictions.csv").exists():
+    if results and not record.counts["regions_read"] and (folder / "predictions.csv").exists():
         first = results[0]
         raise InputError(f"No input could be read, so the earlier results stay. {first.region.name}: {first.error}")
     record.note(*_departures(trained, loaded, results))
 
     with record.stage("score"):
-        bags = patients.bags(results)
-        predictions, regions = _tables(loaded, bags, encoded.values, labels)
+        bags = patients.bags(results) if reads_images else [Bag(name, []) for name in patients.names]
+        scored, shares = _score(loaded, bags, encoded)
+        known = {bag.patient: int(bag in loaded.known) for bag in bags}
+        predictions, regions = (
+            table.assign(in_training=table["patient"].map(known), model=loaded.id)
+            for table in (scoring.patient_table(scored, loaded, labels), scoring.region_table(scored, loaded, labels))
+        )
         unseen = predictions[(predictions["in_training"] == 0) & (predictions["status"] == "ok")]
         evaluated = [target for target in labels if unseen[f"{target}_label"].nunique() == 2]
         evaluation = scoring.evaluate_scores(predictions, evaluated, patients) if evaluated else None
-    record.counts |= {"patients": len(bags), "in_training": int(predictions["in_training"].sum())}
+    if evaluation and (unseen["n_tiles"] == 0).any():
+        record.note(
+            "With no image, only a TCGA barcode shows that the model was trained on a patient. Leave any others out."
+        )
+    record.counts |= {"patients": len(bags), "in_training": sum(known.values())}
     if overlaps := shared_tiles(bags):
         record.note(duplicate_finding(bags, overlaps).message)
     record.write(folder)
     with record.stage("report"):
-        scoring.write_scores(predictions, folder / "predictions.csv")
-        scoring.write_scores(regions, folder / "regions.csv")
+        scoring.write_tables(folder, predictions, regions, scored)
+        scoring.write_scores(shares, folder / "contributions.csv")
         # Lets `calibrate` make a model that recognises the cases it was calibrated on.
         prints = {str(index): bag.fingerprints(REMEMBERED_TILES) for index, bag in enumerate(bags)}
         Arrays(prints, {"patients": patients.names}).save(folder / FINGERPRINTS)
         exempt = always_tested(patients.table, patients.names) if patients.table else []
-        write_prediction_report(folder, loaded, bags, predictions, encoded.shown, exempt, evaluation, record.messages())
+        tile_scores = [own.tile_scores for own in scored]
+        account = PredictionAccount(
+            bags, tile_scores, predictions, encoded.shown, shares, exempt, explain, _Attribution(loaded, extractor)
+        )
+        write_prediction_report(folder, loaded, account, evaluation, record.messages())
     record.write(folder)
-    return Prediction(predictions, regions, evaluation, folder / "report.html", record)
+    return Prediction(predictions, regions, shares, evaluation, folder / "report.html", record)
+
+
+def model_features(model: Model, run: SlideRun) -> tuple[list[RegionTiles], Extractor]:
+    """Every region, prepared as the model's own were, and refused if it is unlike them."""
+
+    def select(extractor: Extractor, tiles: RegionTiles) -> None:
+        if tiles.has_pixels and model.card.encoder_identity is None:
+            raise RegionError(
+                "pixels, but the model was trained on features that histomsi didn't make", "Give such features"
+            )
+        if model.tunings and not tiles.has_pixels:
+            raise RegionError("features, but the model has tuned its own encoder", "Give the slide itself")
+        extractor.select(tiles)
+
+    def embed(extractor: Extractor, tiles: RegionTiles) -> None:
+        extractor.embed(tiles)
+        model.familiar.require_familiar(Bag("", [tiles]).features())
+
+    recipe = model.card.recipe
+    extractor = run.extractor(
+        recipe, network=model.network, score_shift=model.score_shift, fp32=model.card.fp32_only, scoring=True,
+        views=recipe.scoring_views,
+    )  # fmt: skip
+    return run.work(extractor, [select, embed], run.regions) if recipe.reads_images else [], extractor
+
+
+def _score(model: Model, bags: Sequence[Bag], encoded: Encoded) -> tuple[list[ScoredBag], pd.DataFrame]:
+    coding, scored, shares = model.card.clinical, [], []
+    with progress("Scoring", len(bags)) as advance:
+        for bag, clinical, texts in zip(bags, encoded.values, encoded.shown.to_numpy().tolist(), strict=True):
+            tiles = TileFeatures.of(bag, model.card.recipe.scoring_views) if bag.usable else None
+            scored.append(scoring.score_bag(model, bag, tiles, clinical))
+            if scored[-1].columns:
+                values = contributions(model, tiles, clinical, coding.feature_variables)
+                inputs = list(zip(["image", *coding.names], [f"{bag.n_tiles} tiles", *texts], strict=True))
+                for target, own in zip(model.predictors, values, strict=True):
+                    shares += [(bag.patient, target, *given, share) for given, share in zip(inputs, own, strict=True)]
+            advance(1)
+    return scored, pd.DataFrame(shares, columns=CONTRIBUTION_COLUMNS).dropna(subset="log_odds").reset_index(drop=True)
+
+
+@dataclass(frozen=True)
+class _Attribution:
+    model: Model
+    extractor: Extractor
+
+    def __call__(self, tile: Tile, target: str) -> np.ndarray | None:
+        def evidence(pixels: np.ndarray) -> np.ndarray:
+            features = TileFeatures.of_rows(self.extractor.encoder()(pixels), tile.part.layout.field_um)
+            return self.model.tile_evidence(features)[:, list(self.model.predictors).index(target)]
+
+        with suppress(DamagedPixels, RegionError):  # the file has changed since it was scored
+            return occlusion_map(
+                self.extractor.prepared(tile.part, tile.part.pixels(tile.index)[None].copy())[0], evidence
+            )
+        return None
 
 
 def _departures(trained: Model, used: Model, results: list[RegionTiles]) -> Iterator[str]:
@@ -97,32 +190,17 @@ def _departures(trained: Model, used: Model, results: list[RegionTiles]) -> Iter
     is_filtered = recipe.filters and any(tiles.tissue is not None for tiles in results)
     if is_filtered and trained.card.tissue_filter != TissueHead.load().identity:
         yield "The tissue filter has changed since this model was trained. Check its calibration on your own cases."
+    present = {part.layout.field_um for tiles in results if not tiles.error for part in tiles.all_fields}
+    if present and (lacking := [f"{field:g}" for field in recipe.field_um if field not in present]):
+        yield f"No input has tiles of {', '.join(lacking)} µm, which the model also learned from."
 
 
 def _labels(model: Model, patients: Patients) -> dict[str, pd.Series]:
     labels = {}
     for target, card in model.card.targets.items():
-        if patients.table and patients.table.has(target):
+        if patients.has_labels(target):
             try:
                 labels[target] = patients.labels(target, card.coding)[0]
             except InputError as error:  # scores don't need labels
                 patients.record.note(f"The labels for {target!r} were left out. {error}")
     return labels
-
-
-def _tables(
-    model: Model, bags: list[Bag], clinical: np.ndarray, labels: dict[str, pd.Series]
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    predictions = scoring.describe_bags(bags)
-    alone, regions = scoring.single_regions(bags)
-    of_region = np.repeat(np.arange(len(bags)), [len(bag.regions) for bag in bags])
-    for target, predictor in model.predictors.items():
-        scores = scoring.score_bags(predictor, bags, clinical)
-        predictions = scoring.with_target(predictions, target, scores, labels.get(target))
-        scores = scoring.score_bags(predictor, alone, clinical[of_region])
-        regions = scoring.with_target(regions, target, scores, labels.get(target))
-    known = np.array([bag in model.known for bag in bags], int)
-    return (
-        predictions.assign(in_training=known, model=model.id),
-        regions.assign(in_training=known[of_region], model=model.id),
-    )

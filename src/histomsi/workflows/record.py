@@ -40,7 +40,11 @@ class RunRecord:
         self.networks: dict[str, str] = {}
         self.notes: list[str] = []
         self.unmatched: dict[str, list[str]] = {}
-        self.skipped: list[Skipped] = []
+        self._skipped: dict[Skipped, None] = {}  # several recipes may skip an input for one cause
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return list(self._skipped)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -55,7 +59,7 @@ class RunRecord:
                 log.warning("%s", sentence)
 
     def skip(self, name: str, path: Path | None, error: RegionError) -> None:
-        self.skipped.append(Skipped(name, str(path or name), error.cause, error.remedy))
+        self._skipped[Skipped(name, str(path or name), error.cause, error.remedy)] = None
 
     def messages(self) -> dict[str, Any]:
         """What a report tells of the run."""

@@ -1,78 +1,112 @@
-"""Scoring bags with a model, and the tables of scores that `predict` and `train` write."""
+"""Scoring bags, and the tables of scores that `predict` and `train` write."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from histomsi.analysis.evaluation import Evaluation, evaluate_predictions
 from histomsi.analysis.subgroups import always_tested
+from histomsi.analysis.tile_scores import TileScores, top_tiles
 from histomsi.cohort.tables import write_table
 from histomsi.cohort.variables import known_variables
-from histomsi.errors import RegionError
-from histomsi.methods.model import Model, Predictor, gather_evidence
-from histomsi.slides.bags import Bag, RegionTiles
-from histomsi.slides.extraction import Extractor
+from histomsi.methods.predictor import Panel
+from histomsi.methods.tile_features import TileFeatures
+from histomsi.slides.bags import Bag
 from histomsi.workflows.patients import Patients
-from histomsi.workflows.slide_run import SlideRun
 
 DIGITS = 7
+SCORE_COLUMNS = ("score", "low", "high", "call", "threshold")
 
 
-def features_for(model: Model, run: SlideRun) -> list[RegionTiles]:
-    """Every region, prepared as the model's own were, and refused if it is unlike them."""
-
-    def select(extractor: Extractor, tiles: RegionTiles) -> None:
-        if tiles.has_pixels and model.card.encoder_identity is None:
-            raise RegionError("pixels, but the model was trained on arrays of features", "Give such features")
-        extractor.select(tiles)
-
-    def embed(extractor: Extractor, tiles: RegionTiles) -> None:
-        extractor.embed(tiles)
-        model.familiar.require_familiar(tiles.features())
-
-    extractor = run.extractor(model.card.recipe, score_shift=model.score_shift, fp32=model.card.fp32_only, scoring=True)
-    return run.work(extractor, [select, embed], run.regions)
+@dataclass(frozen=True)
+class ScoredBag:
+    bag: Bag
+    status: str
+    columns: dict[str, Any] = field(default_factory=dict)
+    regions: dict[str, dict[str, Any]] = field(default_factory=dict)  # the same columns, by region
+    tile_scores: list[TileScores] = field(default_factory=list)
 
 
-def describe_bags(bags: Sequence[Bag]) -> pd.DataFrame:
-    rows = [(bag.patient, bag.status, bag.n_tiles) for bag in bags]
-    return pd.DataFrame(rows, columns=["patient", "status", "n_tiles"])
+def score_bag(
+    panel: Panel, bag: Bag, tiles: TileFeatures | None, clinical: np.ndarray, *, in_detail: bool = True
+) -> ScoredBag:
+    """A patient whose slides all failed gets no score. One who never had any is scored on their variables."""
+
+    def columns(own: TileFeatures | None) -> dict[str, Any]:
+        scored = panel.score(own, clinical[None])
+        return {f"{target}_{name}": values[0] for target in scored for name, values in scored[target].items()}
+
+    if tiles is None:
+        if bag.regions or not panel.scores_without_image:
+            return ScoredBag(bag, bag.status)
+        return (
+            ScoredBag(bag, "no image or clinical variable")
+            if np.isnan(clinical).all()
+            else ScoredBag(bag, "ok", columns(None))
+        )
+    scored = ScoredBag(bag, "ok", columns(tiles))
+    calibrations = {target: predictor.calibrations[0] for target, predictor in panel.predictors.items()}
+    for number, region in enumerate(bag.usable) if in_detail else ():
+        own = tiles[tiles.index.regions == number]
+        scored.regions[region.region.name] = scored.columns if len(own) == len(tiles) else columns(own)
+        scored.tile_scores.append(TileScores(bag.patient, region, panel.tile_probabilities(own), calibrations))
+    return scored
 
 
-def single_regions(bags: Sequence[Bag]) -> tuple[list[Bag], pd.DataFrame]:
-    """A bag for each region, and the start of its row in regions.csv."""
-    alone = [Bag(bag.patient, [tiles]) for bag in bags for tiles in bag.regions]
-    table = describe_bags(alone)
-    table.insert(0, "region", [bag.regions[0].region.name for bag in alone])
-    geometries = [bag.regions[0].layout.geometry for bag in alone]
-    for column in ("tissue_mm2", "inked_share"):
-        table[column] = [round(getattr(geometry, column), 3) if geometry else np.nan for geometry in geometries]
-    return alone, table
+def patient_table(scored: Sequence[ScoredBag], panel: Panel, labels: Mapping[Any, pd.Series]) -> pd.DataFrame:
+    rows = [
+        {"patient": own.bag.patient, "status": own.status, "n_tiles": own.bag.n_tiles, **own.columns} for own in scored
+    ]
+    return _table(rows, ["patient", "status", "n_tiles"], panel, labels)
 
 
-def score_bags(predictor: Predictor, bags: Sequence[Bag], clinical: np.ndarray) -> pd.DataFrame:
-    """The usable bags' columns, indexed by position."""
-    usable = [index for index, bag in enumerate(bags) if bag.usable]
-    evidence = gather_evidence(predictor.scorer, (bags[index].features() for index in usable))
-    return pd.DataFrame(predictor.predict(evidence, clinical[usable]), index=usable)
+def region_table(scored: Sequence[ScoredBag], panel: Panel, labels: Mapping[Any, pd.Series]) -> pd.DataFrame:
+    rows, measures = [], ["tissue_mm2", "inked_share"]
+    for own in scored:
+        for tiles in own.bag.regions:
+            alone, name, geometry = Bag(own.bag.patient, [tiles]), tiles.region.name, tiles.layout.geometry
+            row = {"region": name, "patient": alone.patient, "n_tiles": alone.n_tiles}
+            row |= {measure: round(getattr(geometry, measure), 3) if geometry else np.nan for measure in measures}
+            rows.append(row | {"status": alone.status if tiles.error else own.status} | own.regions.get(name, {}))
+    return _table(rows, ["region", "patient", "status", "n_tiles", *measures], panel, labels)
 
 
-def with_target(table: pd.DataFrame, target: str, scores: pd.DataFrame, labels: pd.Series | None) -> pd.DataFrame:
-    columns = scores.astype({"call": "Int64"}).reindex(table.index)
-    if labels is not None:
-        columns["label"] = table["patient"].map(labels).astype("Int64")
-    return table.join(columns.add_prefix(f"{target}_"))
+def write_tables(folder: Path, predictions: pd.DataFrame, regions: pd.DataFrame, scored: Sequence[ScoredBag]) -> None:
+    write_scores(predictions, folder / "predictions.csv")
+    write_scores(regions, folder / "regions.csv")
+    write_scores(top_tiles(region for own in scored for region in own.tile_scores), folder / "top_tiles.csv")
 
 
-def write_scores(table: pd.DataFrame, path: Path) -> None:
+def write_scores(table: pd.DataFrame | None, path: Path) -> None:
+    """With no table, an earlier run's is removed, so that it can't pass for this one's."""
+    if table is None:
+        return path.unlink(missing_ok=True)
     floats = table.select_dtypes("floating")
-    write_table(table.assign(**{name: floats[name].map(lambda x: float(f"{x:.{DIGITS}g}")) for name in floats}), path)
+    rounded = {name: floats[name].map(lambda x: float(f"{x:.{DIGITS}g}")) for name in floats}
+    return write_table(table.assign(**rounded), path)
 
 
-def evaluate_scores(predictions: pd.DataFrame, targets: Sequence[str], patients: Patients) -> Evaluation:
+def evaluate_scores(
+    predictions: pd.DataFrame, targets: Sequence[str], patients: Patients, by: Sequence[str] = ()
+) -> Evaluation:
     names = predictions["patient"].unique().tolist()
     exempt = always_tested(patients.table, names) if patients.table else []
     subgroups = known_variables(patients.table, names)
+    for column in (patients.column(name, names) for name in by):
+        subgroups[column.name] = subgroups.get(column.name, column)
     return evaluate_predictions(predictions, targets, subgroups=subgroups, always_tested=exempt)
+
+
+def _table(rows: list[dict[str, Any]], first: list[str], panel: Panel, labels: Mapping[Any, pd.Series]) -> pd.DataFrame:
+    given = pd.DataFrame(rows, columns=None if rows else first)
+    table = given[first]
+    for target, predictor in panel.predictors.items():
+        names = [f"{target}_{name}" for name in (*SCORE_COLUMNS, *["image_score"] * bool(predictor.combined))]
+        table = table.join(given.reindex(columns=names).astype(float).astype({f"{target}_call": "Int64"}))
+        if target in labels:
+            table[f"{target}_label"] = table["patient"].map(labels[target]).astype("Int64")
+    return table

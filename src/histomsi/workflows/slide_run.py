@@ -14,6 +14,7 @@ from histomsi.errors import InputError, RegionError
 from histomsi.networks.encoders import encoder_network
 from histomsi.networks.tissue_filter import TissueFilter
 from histomsi.progress import progress
+from histomsi.runtime.network import Network
 from histomsi.runtime.runner import Compute, Runner, ScoreShift, open_runner
 from histomsi.slides.bags import RegionTiles
 from histomsi.slides.extraction import Extractor
@@ -42,7 +43,9 @@ class SlideOptions(TypedDict, total=False):
     store: str | Path | None
 
 
-def input_list(inputs: Inputs) -> list[Any]:
+def input_list(inputs: Inputs | None) -> list[Any]:
+    if inputs is None:
+        return []
     return ["<arrays>"] if isinstance(inputs, Mapping) else [inputs] if isinstance(inputs, str | Path) else list(inputs)
 
 
@@ -51,7 +54,9 @@ def asked_preprocessing(options: SlideOptions) -> dict[str, Any]:
 
 
 class SlideRun:
-    def __init__(self, inputs: Inputs, out: Path, options: SlideOptions, record: RunRecord) -> None:
+    def __init__(
+        self, inputs: Inputs | None, out: Path, options: SlideOptions, record: RunRecord, *, needs_input: bool = True
+    ) -> None:
         if unknown := set(options) - set(SlideOptions.__annotations__):
             raise TypeError(f"Unknown options: {', '.join(sorted(unknown))}")
         self.compute = Compute(options.get("precision", "auto"), options.get("device", "auto"), options.get("workers"))
@@ -63,7 +68,7 @@ class SlideRun:
             paths = [Path(given).expanduser() for given in input_list(inputs)]
             self.regions, notes = find_regions(paths, self.reading, out) if paths else ([], [])
             record.note(*notes)
-        if not self.regions:
+        if needs_input and not self.regions:
             raise InputError("Give slides, folders of tiles or feature files as INPUT.")
         if self.reading.roi and self.reading.roi.is_file() and len(self.regions) > 1:
             raise InputError("One --roi file fits one slide. For several, give a folder of <slide>.geojson files.")
@@ -74,13 +79,15 @@ class SlideRun:
         self,
         preprocessing: Preprocessing,
         *,
+        network: Callable[[], Network] | None = None,
         score_shift: ScoreShift | None = None,
         fp32: bool = False,
         **settings: Any,
     ) -> Extractor:
         def encoder() -> Runner:
             compute = replace(self.compute, precision="fp32") if fp32 else self.compute
-            return self._noted(open_runner(encoder_network(preprocessing.encoder), compute, score_shift))
+            chosen = network() if network else encoder_network(preprocessing.encoder)
+            return self._noted(open_runner(chosen, compute, score_shift))
 
         def tissue_filter() -> TissueFilter:
             opened = TissueFilter.open(self.compute)
@@ -159,7 +166,7 @@ class SlideRun:
             "regions": len(results),
             "regions_read": sum(len(tiles.layout) > 0 for tiles in results),
             "regions_done": len(done),
-            "tiles": sum(len(tiles.kept) for tiles in done),
+            "tiles": sum(len(part.kept) for tiles in done for part in tiles.all_fields),
             "damaged_tiles": sum(len(tiles.damaged) for tiles in results),
         }
 

@@ -1,187 +1,155 @@
-"""`histomsi train`: cross-validate a recipe by patient, and fit the final model."""
+"""`histomsi train`: cross-validate one recipe or several by patient, and fit the final models."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
 import pandas as pd
 
-from histomsi.analysis.audit import audit_cohort
 from histomsi.analysis.duplicates import shared_tiles
-from histomsi.analysis.evaluation import Evaluation
-from histomsi.analysis.findings import Finding
-from histomsi.cohort.labels import LabelCoding
 from histomsi.cohort.tables import TableSource
-from histomsi.cohort.text import listing
+from histomsi.cohort.text import counted, listing
 from histomsi.cohort.variables import ClinicalCoding
-from histomsi.methods.model import Model, ModelCard, Predictor, TargetCard
-from histomsi.methods.recipe import Recipe, load_recipe
-from histomsi.methods.recognition import FamiliarTissue, KnownPatients
-from histomsi.methods.validation import Trainer
-from histomsi.networks.encoders import find_encoder
-from histomsi.networks.tissue_filter import TissueHead
-from histomsi.progress import progress
-from histomsi.reports.training import write_training_report
+from histomsi.errors import InputError
+from histomsi.methods.recipe import Depth, Recipe, XDeepRecipe
+from histomsi.methods.recipe_files import CLINICAL_RECIPE, DEFAULT_RECIPE, RecipeFile, read_recipes
 from histomsi.settings import several
 from histomsi.slides.bags import Bag
-from histomsi.workflows import scoring
-from histomsi.workflows.cross_validation import CrossValidation, FoldPlan
+from histomsi.slides.feature_files import FeatureSource
+from histomsi.workflows import training_columns
+from histomsi.workflows.comparison import COMPARISON, Comparison, compare
+from histomsi.workflows.fitting import Entry, Study, Training, clear_checkpoints, fit_entry
+from histomsi.workflows.fold_plan import FoldPlan, Folds
 from histomsi.workflows.output import claim_folder
 from histomsi.workflows.patients import CohortOptions, Patients, slide_options
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import Inputs, SlideRun, asked_preprocessing, input_list
-from histomsi.workflows.training_features import audited_columns, labelled_patients, training_bags
+from histomsi.workflows.training_features import TrainingBags, settings_of_inputs
 
-
-@dataclass(frozen=True)
-class Training:
-    model: Model
-    predictions: pd.DataFrame  # out of fold
-    regions: pd.DataFrame
-    evaluation: Evaluation | None  # None without cross-validation
-    findings: list[Finding]
-    report: Path
-    record: RunRecord
+# With fewer in a class, one of a recipe's own secondary tasks could leave a fold nothing to learn from.
+FEWEST_FOR_SECONDARY_TASK = 6
 
 
 def train(
-    inputs: Inputs,
+    inputs: Inputs | None,
     out: str | Path,
     *,
     clinical: TableSource,
-    target: str | Sequence[str],
-    recipe: str | Path = "linear",
+    target: str | Sequence[str] = (),
+    recipe: str | Path | Sequence[str | Path] = (),
     settings: Mapping[str, Any] | None = None,
     use: str | Sequence[str] = (),
     bias: str | Sequence[str] = (),
-    folds: int = 5,
+    by: str | Sequence[str] = (),
+    folds: int | None = None,
     repeats: int = 1,
     group: str | None = None,
     split: str | None = None,
     seed: int = 0,
+    all_rows: bool = False,
     title: str | None = None,
     about: str = "",
     **options: Unpack[CohortOptions],
-) -> Training:
+) -> Training | Comparison:
     """Train a model for each `target` column. `settings` change the recipe; `use` names the clinical inputs.
 
+    Several recipes are trained on the same patients and folds, each in a folder of its own, and give a Comparison.
     The model's `title` and what it says `about` itself head every report that it makes.
     """
     arguments = {name: value for name, value in locals().items() if name not in {"inputs", "options"}}
     record = RunRecord("train", arguments | dict(options), input_list(inputs))
     with record.stage("read"):
-        chosen = load_recipe(recipe, dict(settings or {}) | asked_preprocessing(options))
-        plan = FoldPlan(folds, repeats, group, split, seed)
-        folder = claim_folder(out, "train")
-        run = SlideRun(inputs, folder, slide_options(options), record)
-        patients = Patients.join(run.regions, clinical, options, record)
-        labels, codings = labelled_patients(patients, several(target), several(use))
+        named = [recipe] if isinstance(recipe, str | Path) else list(recipe)
+        files = read_recipes(named or [DEFAULT_RECIPE if record.inputs else CLINICAL_RECIPE])
+        changes = dict(settings or {}) | asked_preprocessing(options)
+        first = [file.recipe(_own_changes(file, files, changes)) for file in files]
+        plan = FoldPlan(first[0].folds if folds is None else folds, repeats, first[0].runs, group, split, seed)
+        folder = _claim(out, len(files) > 1, plan)
+        needs_images = any(own.reads_images for own in first)
+        run = SlideRun(inputs, folder, slide_options(options), record, needs_input=needs_images)
+        patients = Patients.join(run.regions, clinical, options, record, all_rows=all_rows)
+        study = Study(run, patients, plan, several(bias), _subgroups(patients, several(by)), title, about)
+        entries = [
+            _entry(study, file, _own_changes(file, files, changes), several(target), several(use)) for file in files
+        ]
         # Faults of the table come back before the slow part starts.
-        _clinical_inputs(patients, several(use), labels.index.tolist())
-        audited_columns(patients, several(bias), labels.index.tolist())
-        plan.assign(patients, labels)
-
-    fitted = _fit(run, patients, labels, chosen, plan, several(use), fp32=False)
-    if fp32_only := not fitted.agrees_with_fp32:
-        fitted = _fit(run, patients, labels, chosen, plan, several(use), fp32=True)
-    everyone, trainer, coding = fitted.everyone, fitted.trainer, fitted.coding
-    run.account([tiles for bag in everyone for tiles in bag.regions])
-    bags, names = trainer.bags, [bag.patient for bag in trainer.bags]
-    with record.stage("cross-validate"):
-        validation = CrossValidation.run(trainer, plan, patients, everyone, labels)
-        evaluation = scoring.evaluate_scores(validation.runs, list(codings), patients) if plan.validates else None
-    with record.stage("audit"):
-        biases = audited_columns(patients, several(bias), names)
-        used = coding.encode(patients.table, names).shown
-        findings = audit_cohort(bags, labels.loc[names], biases, used, validation.scores(names), seed=seed)
-
-    if chosen.views and not any(tiles.has_pixels for bag in bags for tiles in bag.usable):
-        chosen = chosen.model_copy(update={"views": 0})
-        if bags[0].usable[0].encoder:
-            record.note(
-                "Features can't be augmented. A model trained on the slides or tiles copes better with new stains."
-            )
-    learned_from = fitted.learned_from
-    card = ModelCard(
-        about=about,
-        title=title or f"Model for {listing(codings, quote=False)}",
-        recipe=chosen,
-        encoder_identity=find_encoder(chosen.encoder).identity if bags[0].usable[0].encoder else None,
-        clinical=coding,
-        targets={
-            name: _target_card(label_coding, labels.loc[names, name][learned_from], evaluation, name)
-            for name, label_coding in codings.items()
-        },
-        fp32_only=fp32_only,
-        tissue_filter=TissueHead.load().identity,
-    )
-    seen = [bag for bag, learned in zip(bags, learned_from, strict=True) if learned]
-    supported = {name: validation.support(name, predictor) for name, predictor in fitted.predictors.items()}
-    model = Model(card, supported, KnownPatients.of(seen), FamiliarTissue.of(seen))
-    record.counts["patients"] = len(bags)
-    record.write(folder)
-    with record.stage("report"):
-        model.save(folder / "model.safetensors")
-        scoring.write_scores(validation.predictions, folder / "predictions.csv")
-        scoring.write_scores(validation.regions, folder / "regions.csv")
-        (folder / "repeats.csv").unlink(missing_ok=True)
-        if validation.repeats is not None:
-            scoring.write_scores(validation.repeats, folder / "repeats.csv")
-        write_training_report(folder, model, plan.describe(), findings, evaluation, record.messages())
-    record.write(folder)
-    return Training(
-        model, validation.predictions, validation.regions, evaluation, findings, folder / "report.html", record
-    )
+        _shared_folds(study, entries, [])
+    with record.stage("features"):
+        extracted = [TrainingBags.extract(run, patients, entry.labels.index, entry.recipe) for entry in entries]
+        shared = _shared_folds(study, entries, extracted)
+    if len(entries) > 1:
+        return compare(study, entries, extracted, shared, folder)
+    training = fit_entry(study, entries[0], extracted[0], shared, folder)
+    clear_checkpoints(folder)
+    return training
 
 
-@dataclass(frozen=True)
-class _Fitted:
-    everyone: list[Bag]  # the trainer has only the usable ones
-    trainer: Trainer
-    coding: ClinicalCoding
-    learned_from: np.ndarray
-    predictors: dict[str, Predictor]
-    agrees_with_fp32: bool
+def _claim(out: str | Path, compares: bool, plan: FoldPlan) -> Path:
+    if compares and not plan.validates:
+        raise InputError("Comparing recipes needs cross-validation. Leave out --folds 0, or give one recipe.")
+    folder = claim_folder(out, "train")
+    if (folder / ("model.safetensors" if compares else COMPARISON)).exists():
+        raise InputError(
+            f"{folder} holds the results of {'one recipe' if compares else 'several recipes'}. Give another -o."
+        )
+    return folder
 
 
-def _fit(
-    run: SlideRun,
-    patients: Patients,
-    labels: pd.DataFrame,
-    recipe: Recipe,
-    plan: FoldPlan,
-    use: list[str],
-    *,
-    fp32: bool,
-) -> _Fitted:
-    with run.record.stage("features"):
-        everyone, agrees = training_bags(run, patients, labels.index, recipe, fp32=fp32)
-    bags = [bag for bag in everyone if bag.usable]
-    names = [bag.patient for bag in bags]
-    coding, values = _clinical_inputs(patients, use, names)
-    with run.record.stage("fit"), progress("Fitting", labels.shape[1]) as advance:
-        groups = plan.groups(patients, labels.loc[names], shared_tiles(bags))
-        trainer = Trainer.of(recipe, bags, values, groups, plan.seed)
-        learned_from = plan.final_patients(patients, names, groups)
-        predictors = {}
-        for target, own in labels.loc[names].items():
-            predictors[str(target)] = trainer.fit(str(target), own.to_numpy(), learned_from)
-            advance(1)
-        return _Fitted(everyone, trainer, coding, learned_from, predictors, agrees(list(predictors.values())))
+def _own_changes(file: RecipeFile, files: Sequence[RecipeFile], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Among several recipes, a setting applies to those that have it. One that none has is refused by each."""
+    others = {name for other in files for name in other.kind.model_fields} - set(file.kind.model_fields)
+    others |= {"depth"} if files[1:] and not file.kind.reads_images else set()
+    return {name: value for name, value in changes.items() if name not in others}
 
 
-def _clinical_inputs(patients: Patients, use: list[str], names: list[str]) -> tuple[ClinicalCoding, np.ndarray]:
+def _subgroups(patients: Patients, asked: list[str]) -> list[str]:
     assert patients.table
-    coding = ClinicalCoding.fit(patients.table, use, names)
-    encoded = coding.encode(patients.table, names)
-    patients.record.note(*encoded.notes)
-    return coding, encoded.values
+    for name in asked:
+        patients.column(name, patients.names)
+    return asked or ["stage"] * patients.has_column("stage")
 
 
-def _target_card(coding: LabelCoding, labels: pd.Series, evaluation: Evaluation | None, target: str) -> TargetCard:
-    metrics = evaluation.metrics[target] if evaluation else {}
-    found = {"auroc": metrics.get("auroc"), "image_auroc": metrics.get("auroc_image")}
-    aurocs = {name: (e.value, e.low, e.high) for name, e in found.items() if e and np.isfinite(e.low)}
-    return TargetCard(coding=coding, positives=(labels == 1).sum(), negatives=(labels == 0).sum(), **aurocs)
+def _entry(study: Study, file: RecipeFile, changes: dict[str, Any], targets: list[str], use: list[str]) -> Entry:
+    patients, recipe = study.patients, _fitting_recipe(study, file, changes)
+    assert patients.table
+    targets = targets or training_columns.recipe_targets(patients, file.name, recipe, FEWEST_FOR_SECONDARY_TASK)
+    use = training_columns.recipe_inputs(patients, file.name, recipe, use, targets)
+    labels, codings = training_columns.labelled_patients(patients, targets, use)
+    ClinicalCoding.fit(patients.table, use, labels.index.tolist())
+    training_columns.audited_columns(patients, study.bias, labels.index.tolist())
+    if getattr(recipe, "ablation", 0):
+        training_columns.ablated_columns(patients, study.bias, labels.iloc[:, 0])
+    return Entry(file, recipe.model_copy(update={"targets": tuple(targets), "use": tuple(use)}), labels, codings)
+
+
+def _fitting_recipe(study: Study, file: RecipeFile, changes: dict[str, Any]) -> Recipe:
+    """The recipe as this device and these inputs leave it."""
+    run = study.run
+    has_features = any(isinstance(region.source, FeatureSource) for region in run.regions)
+    is_auto = (file.settings | changes).get("depth") == "auto"
+    depth: Depth = "full" if is_auto and not has_features and run.compute.chosen_device.startswith("cuda") else "frozen"
+    if issubclass(file.kind, XDeepRecipe) and any(
+        training_columns.is_the_patient(study.patients, b) for b in study.bias
+    ):
+        changes = {"ablate_patient": True} | changes
+    return file.recipe(settings_of_inputs(run.regions, file.recipe(changes, depth)) | changes, depth)
+
+
+def _shared_folds(study: Study, entries: Sequence[Entry], extracted: Sequence[TrainingBags]) -> Folds:
+    """Folds of the patients whom every recipe can use, which spread the primary target evenly."""
+    if len(primary := {entry.labels.columns[0] for entry in entries}) > 1:
+        raise InputError(f"The recipes differ in their first target: {listing(primary)}. Name one with --target.")
+    labels = pd.concat([entry.labels.iloc[:, 0] for entry in entries]).groupby(level=0).first()
+    failed = {bag.patient for own in extracted for bag in own.bags if bag.regions and not bag.usable}
+    if failed and entries[1:]:
+        study.run.record.note(
+            f"Every recipe does without {counted(len(failed), 'patient')} that one of them can't use."
+        )
+    labels = labels.drop(list(failed))
+    bags = {bag.patient: bag for own in extracted for bag in own.bags if bag.usable}
+    overlaps = shared_tiles([bags.get(name, Bag(name, [])) for name in labels.index]) if bags else []
+    folds = study.plan.assign(study.patients, labels, overlaps)
+    for entry in entries:
+        for _, own in entry.labels.items():
+            folds.require_learnable(own)
+    return folds

@@ -1,95 +1,186 @@
-"""The bags and table columns that `train` and `audit` work on."""
+"""The bags that `train` and `audit` work on."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from histomsi.analysis.subgroups import names_a_place
-from histomsi.cohort.ids import tcga_patient
-from histomsi.cohort.labels import LabelCoding
-from histomsi.cohort.text import counted, listing
 from histomsi.errors import InputError, RegionError
-from histomsi.methods.model import Predictor, score_shift
+from histomsi.methods.predictor import Panel
 from histomsi.methods.recipe import Recipe
-from histomsi.methods.validation import require_both_classes
+from histomsi.methods.tile_features import TileInputs, stored_features
+from histomsi.networks.encoders import find_encoder
+from histomsi.networks.tuned import trunk_network
 from histomsi.runtime.runner import Runner, disagreement
 from histomsi.slides.bags import Bag, RegionTiles
 from histomsi.slides.extraction import Extractor
+from histomsi.slides.feature_files import Features, FeatureSource
+from histomsi.slides.fingerprints import tile_fingerprints
+from histomsi.slides.preprocessing import USUAL_FIELD_UM
+from histomsi.slides.regions import Region
+from histomsi.slides.stain import Stains, typical_stains
+from histomsi.slides.tile_folders import ReadyCutTiles
 from histomsi.workflows.patients import Patients
 from histomsi.workflows.slide_run import SlideRun
 
 CHECKED_REGIONS = 8
 CHECKED_TILES = 12
+SAMPLED_REGIONS = 9
 
 
-def training_bags(
-    run: SlideRun, patients: Patients, wanted: Collection[str], recipe: Recipe, *, fp32: bool = False
-) -> tuple[list[Bag], Callable[[Sequence[Predictor]], bool]]:
-    """The wanted patients' bags, and a check of their precision against fp32 for the heads fitted on them."""
-    extractor = run.extractor(recipe, fp32=fp32, scoring=True, views=recipe.views)
-    regions = [region for region in run.regions if patients.owners[region.name] in wanted]
-    results = run.work(extractor, [Extractor.select, Extractor.embed], regions)
-    usable = [tiles for tiles in results if not tiles.error]
-    if not usable:
-        raise InputError(f"None of the {len(results)} inputs can be used. {results[0].region.name}: {results[0].error}")
-    _refuse_odd_widths(usable)
+def settings_of_inputs(regions: Sequence[Region], recipe: Recipe) -> dict[str, Any]:
+    """What the inputs settle for any recipe: the fields of tiles that are cut already, and how features were made."""
+    sample = regions[:: max(len(regions) // SAMPLED_REGIONS, 1)]
+    stated = [_stated_fields(region, recipe) for region in sample]
+    settings: dict[str, Any] = {}
+    if stated and None not in stated:
+        fields = {field for own in stated for field in own or ()}
+        usual = recipe.field_um if len(recipe.field_um) == 1 else [USUAL_FIELD_UM]
+        settings["field_um"] = sorted(fields & set(recipe.field_um) or fields or usual)
+    if regions and all(isinstance(region.source, FeatureSource) for region in regions):
+        settings |= {"views": 0, "fill_holes": False, "stain_reference": "tcga"}
+        made_by = Counter(
+            (own.encoder, own.stain) for own in _sampled_features(sample, settings["field_um"][0]) if own.encoder
+        )
+        settings |= zip(("encoder", "stain"), made_by.most_common(1)[0][0], strict=True) if made_by else {}
+    return settings
 
-    def agrees(predictors: Sequence[Predictor]) -> bool:
-        largest = sorted((tiles for tiles in usable if tiles.has_pixels), key=lambda tiles: -len(tiles.kept))
-        runner = extractor.encoder() if largest else None
+
+@dataclass(frozen=True)
+class TrainingBags:
+    run: SlideRun
+    recipe: Recipe  # as the inputs left it
+    bags: list[Bag]  # including those whose regions all failed
+    inputs: TileInputs = stored_features
+    fp32: bool = False
+
+    @classmethod
+    def extract(
+        cls, run: SlideRun, patients: Patients, wanted: Collection[str], recipe: Recipe, *, fp32: bool = False
+    ) -> "TrainingBags":
+        if not recipe.reads_images:
+            return cls(run, recipe, [Bag(name, []) for name in sorted(wanted)])
+        regions = [region for region in run.regions if patients.owners[region.name] in wanted]
+        if recipe.depth != "frozen" and any(isinstance(region.source, FeatureSource) for region in regions):
+            raise InputError("Tuning the encoder needs pixels, and some inputs are features. Use --set depth=frozen.")
+        if recipe.depth != "frozen" or not all(isinstance(region.source, FeatureSource) for region in regions):
+            find_encoder(recipe.encoder)
+        if recipe.stain_reference == "cohort" and recipe.stain != "none" and not recipe.cohort_stains:
+            recipe = _with_cohort_stains(run, regions, recipe)
+        views = recipe.training_views if recipe.depth == "frozen" else ()
+        extractor = run.extractor(recipe, fp32=fp32, scoring=True, views=views)
+        steps, inputs = [Extractor.select, Extractor.embed], stored_features
+        if recipe.depth == "tuned":
+            trunk = _Activations(
+                run.extractor(recipe, network=lambda: trunk_network(recipe.encoder), fp32=fp32), recipe
+            )
+            steps, inputs = [*steps, trunk.prepare], trunk.read  # type: ignore[list-item]
+        elif recipe.depth == "full":
+            inputs = _Pixels(extractor).read
+        results = run.work(extractor, steps, regions)
+        usable = [tiles for tiles in results if not tiles.error]
+        if not usable:
+            raise InputError(
+                f"None of the {len(results)} inputs can be used. {results[0].region.name}: {results[0].error}"
+            )
+        _refuse_odd_widths(usable)
+        present = sorted({part.layout.field_um for tiles in usable for part in tiles.all_fields})
+        bags = [bag for bag in patients.bags(results) if bag.patient in wanted]
+        return cls(run, recipe.model_copy(update={"field_um": tuple(present)}), bags, inputs, fp32)
+
+    def agree_with_fp32(self, panel: Panel) -> bool:
+        """Whether their precision leaves the scores of a panel, fitted on them, as they would be in fp32."""
+        usable = [tiles for bag in self.bags for tiles in bag.usable if tiles.has_pixels]
+        if not usable or self.fp32 or panel.tunings:
+            return True
+        extractor = self.run.extractor(self.recipe, fp32=True)
+        runner = self.run.extractor(self.recipe).encoder()
         if not isinstance(runner, Runner) or runner.precision == "fp32":
             return True
-        exact = run.extractor(recipe, fp32=True).encoder()
-        run.record.networks[runner.network.name] = str(runner)
-        for tiles in largest[:CHECKED_REGIONS]:
+        exact = extractor.encoder()
+        self.run.record.networks[runner.network.name] = str(runner)
+        for tiles in sorted(usable, key=lambda tiles: -len(tiles.kept))[:CHECKED_REGIONS]:
             reference = extractor.encode(tiles, tiles.kept[:CHECKED_TILES], exact)["features"].astype(np.float32)
             tiles.close()
-            features = tiles.features()[:CHECKED_TILES].astype(np.float32)
-            if reason := disagreement(features, reference, lambda *pair: score_shift(predictors, *pair)):
-                run.record.note(f"On the training tiles {runner.precision} {reason}, so this model runs in fp32.")
+            if reason := disagreement(
+                tiles.features()[:CHECKED_TILES].astype(np.float32), reference, panel.score_shift
+            ):
+                self.run.record.note(f"On the training tiles {runner.precision} {reason}, so this model runs in fp32.")
                 return False
         return True
 
-    return patients.bags(results), agrees
+
+@dataclass(frozen=True)
+class _Activations:
+    trunk: Extractor
+    recipe: Recipe
+
+    def prepare(self, extractor: Extractor, tiles: RegionTiles) -> None:
+        views = [0, *self.recipe.look_views]
+        jobs = [
+            (part, chunk, view)
+            for part in tiles.all_fields
+            for view in views
+            for chunk in self.trunk.chunks(part, view)
+        ]
+        list(extractor.each(lambda job: len(self._chunk(*job)), jobs))
+
+    def read(self, part: RegionTiles, view: int) -> Iterator[np.ndarray]:
+        yield from (self._chunk(part, chunk, view) for chunk in self.trunk.chunks(part, view))
+        part.close()
+
+    def _chunk(self, part: RegionTiles, chunk: np.ndarray, view: int) -> np.ndarray:
+        return self.trunk.encode(part, chunk, self.trunk.encoder(), view)["features"]
 
 
-def labelled_patients(
-    patients: Patients, targets: Sequence[str], use: Sequence[str] = ()
-) -> tuple[pd.DataFrame, dict[str, LabelCoding]]:
-    """The labels of the patients who have an image and at least one label."""
-    assert patients.table
-    if not targets:
-        raise InputError("Name the column to predict with --target.")
-    if clashing := [target for target in targets if target.removesuffix("_image") in set(targets) - {target}]:
-        raise InputError(f"The columns of {listing(clashing)} would clash with another target's. Rename it.")
-    read = {target: patients.labels(target) for target in targets}
-    labels = pd.DataFrame({target: values for target, (values, _) in read.items()})
-    headers = {patients.table.header(target) for target in targets}
-    if leaks := [name for name in use if patients.table.has(name) and patients.table.header(name) in headers]:
-        raise InputError(f"{listing(leaks)} is both a target and an input. Leave it out of --use.")
-    for target in targets:
-        require_both_classes(target, labels[target].to_numpy())
-    if unlabelled := labels.index[labels.isna().all(axis=1)].tolist():
-        patients.record.note(f"Left out {counted(len(unlabelled), 'patient')} with no label: {listing(unlabelled)}.")
-        patients.record.unmatched["without_label"] = unlabelled
-    return labels.dropna(how="all"), {target: coding for target, (_, coding) in read.items()}
+@dataclass(frozen=True)
+class _Pixels:
+    extractor: Extractor
+
+    def read(self, part: RegionTiles, view: int) -> Iterator[np.ndarray]:
+        for chunk in self.extractor.chunks(part, view):
+            pixels = np.stack([part.pixels(index) for index in chunk.tolist()])
+            yield self.extractor.prepared(part, pixels, view, tile_fingerprints(pixels))
+        part.close()
 
 
-def audited_columns(patients: Patients, asked: Sequence[str], names: Sequence[str]) -> pd.DataFrame:
-    """The --bias columns, and any that name a site, scanner, batch or glass."""
-    assert patients.table
-    columns = [patients.column(name, names) for name in asked]
-    found = [header for header in patients.table.columns if names_a_place(header)]
-    if not found and any(map(tcga_patient, names)):
-        found = ["site"]
-    for header in found:
-        try:
-            columns.append(patients.column(header, names))
-        except InputError:  # a patient's slides may come from several scanners, and nobody asked for this column
-            patients.record.note(f"Column {header!r} differs between a patient's rows, so it wasn't audited.")
-    return pd.DataFrame({str(column.name): column for column in columns}, index=list(names))
+def _stated_fields(region: Region, recipe: Recipe) -> list[float] | None:
+    """None if any field can be cut from it."""
+    if isinstance(region.source, ReadyCutTiles) and region.source.fields() is None and len(recipe.field_um) > 1:
+        return [field for field in recipe.field_um if _can_cut(region.source, field)]
+    with suppress(RegionError):
+        return region.source.fields()
+    return []
+
+
+def _can_cut(source: ReadyCutTiles, field_um: float) -> bool:
+    with suppress(RegionError):
+        return bool(source.survey(field_um))
+    return False
+
+
+def _sampled_features(regions: Sequence[Region], field_um: float) -> Iterator[Features]:
+    for region in regions:
+        assert isinstance(region.source, FeatureSource)
+        with suppress(RegionError):
+            yield region.source.read(field_um)
+
+
+def _with_cohort_stains(run: SlideRun, regions: Sequence[Region], recipe: Recipe) -> Recipe:
+    found: dict[str, Stains | None] = {}
+
+    def measure(extractor: Extractor, tiles: RegionTiles) -> None:
+        found[tiles.region.name] = extractor.own_stains(tiles) if tiles.has_pixels else None
+
+    run.work(run.extractor(recipe, scoring=True), [Extractor.select, measure], regions)
+    if not (estimates := [stains for stains in found.values() if stains]):
+        raise InputError("No input shows two stains to fit a reference to. Leave out --set stain_reference=cohort.")
+    typical = typical_stains(estimates)
+    rows = np.column_stack([typical.vectors, typical.strengths]).round(4).tolist()
+    return recipe.model_copy(update={"cohort_stains": tuple(map(tuple, rows))})
 
 
 def _refuse_odd_widths(usable: Sequence[RegionTiles]) -> None:

@@ -1,0 +1,61 @@
+"""Keeping the number of a patient's tiles out of their expected score, and in its interval.
+
+A maximum, a vote or an attention layer can give more tiles a higher score whatever they show. In many cohorts the
+number of tiles follows the label, so that would pass for skill.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+FEWEST_PATIENTS = 3
+MOST_PATIENTS = 64
+MOST_PAIRS = 4
+PRIOR_TILES = 4
+
+# Given bags as (patient, rows of their tiles), each one's score for each target.
+BagScores = Callable[[list[tuple[int, np.ndarray]]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class SizeEffect:
+    """For bags of 1, 2, 4 ... tiles, by target."""
+
+    drift: np.ndarray  # how much higher they score than their tiles would alone
+    variance: np.ndarray  # between two such bags of one patient
+
+    @classmethod
+    def measure(cls, score: BagScores, sizes: Sequence[int], targets: int, largest: int = 2**12) -> Self:
+        """Compare bags with their own halves, so that only the size differs. `sizes` are those of unseen patients."""
+        rng = np.random.default_rng(0)
+        drift, variances, half = [np.zeros(targets)], [], 1
+        while half < largest and len(enough := np.flatnonzero(np.array(sizes) >= 2 * half)) >= FEWEST_PATIENTS:
+            wholes = [
+                (patient, rng.choice(sizes[patient], 2 * half, replace=False))
+                for patient in rng.permutation(enough)[:MOST_PATIENTS].tolist()
+                for _ in range(min(sizes[patient] - 2 * half + 1, -(-MOST_PAIRS // half)))
+            ]
+            first, second = (score([(p, rows[start::2]) for p, rows in wholes]) for start in (0, 1))
+            drift.append(drift[-1] + (score(wholes) - (first + second) / 2).mean(axis=0))
+            variances.append(np.square(first - second).mean(axis=0) / 2)
+            half *= 2
+        return cls(np.array(drift), np.array([*variances, variances[-1] / 2 if variances else np.zeros(targets)]))
+
+    def drift_at(self, size: int) -> np.ndarray:
+        return _at(self.drift, size)
+
+    def variance_at(self, size: int) -> np.ndarray:
+        """Past the sizes that were measured it falls as a mean's would."""
+        return _at(self.variance, size) * min(2 ** (len(self.variance) - 1) / size, 1)
+
+
+def variance_of_mean(scores: np.ndarray, usual_variance: np.ndarray) -> np.ndarray:
+    """The variance that is usual between a patient's tiles steadies the estimate from a small bag."""
+    count = len(scores)
+    return (count * scores.var(axis=0) + PRIOR_TILES * usual_variance) / (count - 1 + PRIOR_TILES) / count
+
+
+def _at(table: np.ndarray, size: int) -> np.ndarray:
+    return np.array([np.interp(np.log2(size), np.arange(len(table)), column) for column in table.T])

@@ -1,0 +1,52 @@
+"""Training steps that a killed run takes up where it left off."""
+
+import pickle
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from histomsi.files import atomic
+
+SAVE_EVERY_SECONDS = 30.0
+
+
+def resumable_steps(
+    path: Path | None,
+    steps: int,
+    seed: int,
+    kept: Mapping[str, torch.nn.Module],
+    needed_to_go_on: Mapping[str, Any],
+    state: dict[str, Any],
+    advance: Callable[[float], None],
+) -> Iterator[np.random.Generator]:
+    """Yield the random numbers of each step that is left. They follow from its number, so a resumed run is the same.
+
+    The modules and optimisers are saved with `state`, which may hold tensors and plain values.
+    """
+    parts, done = {**kept, **needed_to_go_on}, 0
+    if path:
+        with suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):  # absent or damaged: start again
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+            for name, contents in saved["parts"].items():
+                parts[name].load_state_dict(contents)
+            state.update(saved["state"])
+            done = saved["done"]
+            del saved
+    advance(done / steps)
+    last_saved = time.monotonic()
+    for step in range(done, steps):
+        rng = np.random.default_rng([seed, step])
+        torch.manual_seed(int(rng.integers(2**62)))
+        yield rng
+        is_last = step + 1 == steps
+        if path and (is_last or time.monotonic() - last_saved > SAVE_EVERY_SECONDS):
+            contents = {name: part.state_dict() for name, part in (kept if is_last else parts).items()}
+            with atomic(path) as partial, partial.open("wb") as file:
+                torch.save({"parts": contents, "state": state, "done": step + 1}, file)
+            last_saved = time.monotonic()
+        advance(1 / steps)

@@ -1,0 +1,1 @@
+"""Iterative draw and rank sampling (Bilal et al. 2021)."""

@@ -1,0 +1,1 @@
+"""Multimodal xDEEP-MSI (Bustos et al. 2022)."""

@@ -1,0 +1,81 @@
+"""Drawing training bags so that only what the tiles and variables show can tell the classes apart.
+
+Patients come in pairs, one of each class of the primary task, and every patient of a class is as likely. A pair's
+bags have the same number of tiles and lack the same inputs, so neither can be learned.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from histomsi.methods.method import Cohort
+from histomsi.methods.recipe import XDeepRecipe
+from histomsi.methods.tile_features import TileIndex
+
+SIMULATED_PAIRS = 4000
+MAX_CLASS_WEIGHT = 10
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A row for each bag. With two bags for each patient, they follow one another."""
+
+    patients: np.ndarray
+    tiles: list[np.ndarray]  # none where the image is missing or withheld
+    clinical: np.ndarray
+    weights: np.ndarray  # of each task's loss
+
+
+class BagSampler:
+    def __init__(
+        self,
+        recipe: XDeepRecipe,
+        cohort: Cohort,
+        indices: Sequence[TileIndex],
+        patients: np.ndarray,
+        targets: list[int],
+    ) -> None:
+        self._recipe, self._cohort, self._indices, self._patients = recipe, cohort, indices, patients
+        self._labels = cohort.labels[:, targets]
+        self._bag_tiles = recipe.bag_tiles if recipe.attention else 1
+        self._sizes = np.array([min(len(index), self._bag_tiles) for index in indices])
+        self._copies = 2 if recipe.ablate_patient else 1
+        primary = self._labels[patients, 0]
+        # Those with only a secondary label stand in for either class, as often as they occur.
+        unlabelled = np.isnan(primary) / len(primary)
+        self._chances = [
+            unlabelled + (primary == side) / np.sum(primary == side) * (1 - unlabelled.sum()) for side in (0, 1)
+        ]
+        self._weights = self._class_weights()
+
+    def draw(self, rng: np.random.Generator) -> Batch:
+        recipe, variable_of = self._recipe, np.array(self._cohort.variable_of, int)
+        pairs, sizes = self._pairs(max(recipe.batch_tiles // (2 * self._copies * self._bag_tiles), 1), rng)
+        clinical = self._cohort.clinical[pairs]
+        if variable_of.size:
+            chances = rng.random((len(pairs), 2 + variable_of.max()))
+            withheld = chances[:, 1 + variable_of] < recipe.input_dropout
+            withheld |= chances[:, :1] < recipe.input_dropout
+            sizes = sizes * (chances[:, 0] < 1 - recipe.input_dropout)
+            clinical = np.where((withheld | np.isnan(clinical).any(axis=1))[:, None], np.nan, clinical)
+        patients, sizes = np.repeat(pairs.ravel(), self._copies), np.repeat(sizes, 2 * self._copies)
+        tiles = [
+            self._indices[patient].shuffled(rng if recipe.stochastic else np.random.default_rng(0))[:size]
+            for patient, size in zip(patients.tolist(), sizes.tolist(), strict=True)
+        ]
+        classes = np.nan_to_num(self._labels[patients]).astype(int)
+        weights = self._weights[sizes[:, None], np.arange(classes.shape[1]), classes]
+        return Batch(patients, tiles, np.repeat(clinical.reshape(2 * len(pairs), -1), self._copies, axis=0), weights)
+
+    def _pairs(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        pairs = np.column_stack([rng.choice(self._patients, count, p=chances) for chances in self._chances])
+        return pairs, self._sizes[pairs].min(axis=1)
+
+    def _class_weights(self) -> np.ndarray:
+        """By bag size, task and class. They balance the other tasks at each size, as the pairs do the primary one."""
+        pairs, sizes = self._pairs(SIMULATED_PAIRS, np.random.default_rng(0))
+        counts = np.zeros((self._bag_tiles + 1, self._labels.shape[1], 2))
+        np.add.at(counts, sizes, (self._labels[pairs][..., None] == [0, 1]).sum(axis=1))
+        counts += 10 * (counts.sum(axis=0) + 1) / (counts.sum(axis=(0, 2))[:, None] + 2)
+        return np.minimum(counts.mean(axis=2, keepdims=True) / counts, MAX_CLASS_WEIGHT).astype(np.float32)
