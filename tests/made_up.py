@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import pandas as pd
 import tifffile
+from sklearn.metrics import roc_auc_score
 
 from histomsi.slides.bags import RegionTiles
 from histomsi.slides.extraction import Extractor
@@ -108,3 +109,31 @@ def feature_cohort(patients=120, signal=1.0, seed=0, tiles=lambda label, rng: 8,
 def command(*arguments, **environment):
     line = [sys.executable, "-m", "histomsi", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, env=os.environ | environment, check=False)
+
+
+def planted_cohort(patients, plant, seed=0, tiles=lambda label, rng: 12, width=12):
+    """Bags of noise, a third of them positive. `plant(bag, label, rng)` changes one, and may return its table row."""
+    rng, bags, rows = np.random.default_rng(seed), {}, []
+    for index in range(patients):
+        name, label = f"{seed}-{index:03d}", int(index % 3 == 0)
+        bags[name] = rng.normal(size=(tiles(label, rng), width)).astype(np.float32)
+        rows.append({"patient": name, "msi": "MSI-H" if label else "MSS"} | (plant(bags[name], label, rng) or {}))
+    return bags, pd.DataFrame(rows)
+
+
+def auroc_of(result, target="msi", column="score"):
+    rows = result.predictions.dropna(subset=[f"{target}_label", f"{target}_{column}"])
+    return roc_auc_score(rows[f"{target}_label"].astype(int), rows[f"{target}_{column}"])
+
+
+def tile_cohort(folder, patients=12, tiles=2):
+    """Folders of synthetic tiles, with many more lymphocytes in the positive half."""
+    rng = np.random.default_rng(0)
+    for patient in range(patients):
+        (folder / f"p{patient}").mkdir(parents=True)
+        for number in range(tiles):
+            tile = draw_tissue(224, 224, 3000 if patient % 2 else 100, rng)
+            cv2.imwrite(str(folder / f"p{patient}" / f"{number}.png"), tile[..., ::-1])
+    return folder, pd.DataFrame(
+        {"patient": [f"p{n}" for n in range(patients)], "msi": ["MSS", "MSI-H"] * (patients // 2)}
+    )

@@ -17,13 +17,6 @@ from histomsi.methods.method import Evidence
 from histomsi.methods.tile_features import TileFeatures
 
 
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    """Drawing is most of a small run's time, and other tests look at the reports."""
-    monkeypatch.setattr("histomsi.workflows.fitting.write_training_report", lambda *args: None)
-    monkeypatch.setattr("histomsi.workflows.predict.write_prediction_report", lambda *args: None)
-
-
 def train(tmp_path, bags, table, **options):
     return histomsi.train(bags, tmp_path / "train", clinical=table, **{"target": "msi"} | options)
 

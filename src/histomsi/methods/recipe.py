@@ -72,7 +72,7 @@ class LinearRecipe(Recipe, frozen=True):
 class NetworkRecipe(Recipe, frozen=True):
     """What the methods that learn by gradient descent share."""
 
-    inner_repeats: int = Field(1, ge=1, le=1)
+    inner_repeats: int = Field(1, ge=1, le=20)  # networks use the first
     members: PositiveInt = 1  # networks, each validated on another inner fold
     batch_tiles: int = Field(256, ge=4, le=65536)
     rate: PositiveFloat = 1e-4
@@ -122,9 +122,9 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
         sizes: dict[str, Any] = {}
         steps = max(round(self.epochs * tiles / self.batch_tiles), self.min_steps, 1)
         if not self.width:
-            # About a unit for every four patients. A small cohort also needs more noise, and fewer passes.
+            # About a unit for every four patients. A small cohort also needs more dropout.
             width = min(max(2 ** (patients // 4).bit_length(), 32), 256 if self.depth == "frozen" else 1024)
-            sizes = {"width": width - width % self.heads, "dropout": 0.3 if patients < 1000 else 0.1}
+            sizes = {"width": width - width % self.heads, "dropout": 0.2 if patients < 1000 else 0.1}
             steps = max(round(self.epochs * patients * self.bag_tiles / self.batch_tiles), self.min_steps, 1)
         return self.model_copy(update=sizes | {"steps": self.steps or steps})
 

@@ -24,6 +24,7 @@ class RecipeFile:
     settings: dict[str, Any]
     at_depth: dict[str, dict[str, Any]]  # changes for each depth of training
     paper: str  # the one whose settings these are, if any
+    as_published: dict[str, Any]  # the settings of the shipped recipe that it is, or extends
 
     @property
     def kind(self) -> type[Recipe]:
@@ -37,10 +38,10 @@ class RecipeFile:
 
     def departures(self, used: Recipe) -> dict[str, tuple[Any, Any]]:
         """For a paper's recipe, each setting that differs: the paper's value, and the one used."""
-        if not self.paper or self.kind is not type(used):
+        if not self.paper or recipe_kind(self.as_published) is not type(used):
             return {}
-        depth = "full" if self.settings.get("depth") == "auto" else used.depth
-        own, others = parse_recipe(self.settings | {"depth": depth}).model_dump(), used.model_dump()
+        depth = "full" if self.as_published.get("depth") == "auto" else used.depth
+        own, others = parse_recipe(self.as_published | {"depth": depth}).model_dump(), used.model_dump()
         return {key: (own[key], others[key]) for key in own if own[key] != others[key] and key not in _NOT_DEPARTURES}
 
 
@@ -73,7 +74,7 @@ def read_recipes(sources: Sequence[str | Path]) -> list[RecipeFile]:
 def _recipe_file(path: Path, contents: dict[str, Any], nesting: int = 0) -> RecipeFile:
     if nesting > MAX_NESTING:
         raise InputError(f"{path} extends itself, or over {MAX_NESTING} other recipes. Correct its `extends`.")
-    base = RecipeFile("", {}, {}, "")
+    base = RecipeFile("", {}, {}, "", {})
     if "extends" in contents:
         base = _recipe_file(*_contents(str(contents.pop("extends")), path.parent), nesting + 1)
     tables = {depth: contents.pop(depth) for depth in get_args(Depth) if isinstance(contents.get(depth), dict)}
@@ -81,7 +82,9 @@ def _recipe_file(path: Path, contents: dict[str, Any], nesting: int = 0) -> Reci
     # What a recipe sets itself outranks what the recipe that it extends would change.
     inherited = {d: {k: v for k, v in table.items() if k not in contents} for d, table in base.at_depth.items()}
     at_depth = {depth: inherited.get(depth, {}) | tables.get(depth, {}) for depth in get_args(Depth)}
-    return RecipeFile(path.stem, base.settings | contents, at_depth, paper)
+    settings = base.settings | contents
+    is_original = path.parent == RECIPES or not base.paper
+    return RecipeFile(path.stem, settings, at_depth, paper, settings if is_original else base.as_published)
 
 
 def _contents(source: str | Path, folder: Path) -> tuple[Path, dict[str, Any]]:

@@ -32,6 +32,8 @@ class TileHead(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.zeros_like(mean)), nn.Parameter(mean.new_zeros(()))
         _, strengths, directions = torch.svd_lowrank((sample - mean) / scale, min(WHITENED_DIRECTIONS, *sample.shape))
         damping = 1 - (1 + strengths.square() / len(sample) / shrinkage).rsqrt() if shrinkage else 0 * strengths
+        # With whitening, a step moves the log odds about as far for any number of features.
+        scale = scale * len(mean) ** 0.5 if shrinkage else scale
         for name, buffer in {"mean": mean, "scale": scale, "directions": directions, "damping": damping}.items():
             self.register_buffer(name, buffer)
 

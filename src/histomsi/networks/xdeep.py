@@ -40,7 +40,7 @@ class PatientTransformer(nn.Module):
         self.decoder = nn.ModuleList(nn.TransformerDecoderLayer(**sizes) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.queries = nn.Embedding(queries, width)
-        nn.init.normal_(self.queries.weight, std=0.1)
+        nn.init.normal_(self.queries.weight, std=0.3)
 
     def forward(self, tiles: torch.Tensor, magnifications: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
         decoded = self.queries(magnifications)

@@ -37,7 +37,13 @@ def compare(
     done: dict[object, RecipeRow] = {}
     for number, (entry, bags) in enumerate(zip(entries, extracted, strict=True), 1):
         name, recipe = entry.file.name, bags.recipe
-        key = recipe.model_copy(update={"multitask": recipe.multitask and len(recipe.targets) > 1})
+        key = recipe.model_copy(
+            update={
+                "multitask": recipe.multitask and len(recipe.targets) > 1,
+                "clinical": True,
+                "use": tuple(sorted(recipe.use)),
+            }
+        )
         if key not in done:
             log.info("Recipe %d of %d: %s", number, len(entries), name)
             training = fit_entry(study, entry, bags, folds, folder / name)

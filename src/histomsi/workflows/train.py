@@ -13,6 +13,7 @@ from histomsi.cohort.variables import ClinicalCoding
 from histomsi.errors import InputError
 from histomsi.methods.recipe import Depth, Recipe, XDeepRecipe
 from histomsi.methods.recipe_files import CLINICAL_RECIPE, DEFAULT_RECIPE, RecipeFile, read_recipes
+from histomsi.networks.encoders import find_encoder
 from histomsi.settings import several
 from histomsi.slides.bags import Bag
 from histomsi.slides.feature_files import FeatureSource
@@ -126,6 +127,8 @@ def _fitting_recipe(study: Study, file: RecipeFile, changes: dict[str, Any]) -> 
     """The recipe as this device and these inputs leave it."""
     run = study.run
     has_features = any(isinstance(region.source, FeatureSource) for region in run.regions)
+    if "encoder" in changes:
+        find_encoder(str(changes["encoder"]))
     is_auto = (file.settings | changes).get("depth") == "auto"
     depth: Depth = "full" if is_auto and not has_features and run.compute.chosen_device.startswith("cuda") else "frozen"
     if issubclass(file.kind, XDeepRecipe) and any(

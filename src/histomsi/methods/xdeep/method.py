@@ -18,9 +18,9 @@ from histomsi.methods.xdeep.training import Trained, XDeepTraining
 
 MEASURED_TILES = 64
 MOST_EMBEDDED_PATIENTS = 600
-NETWORK_SHARES = np.array([0.25, 0.5, 0.75, 1])
+NETWORK_SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
 # The network gets a larger share only for a gain in separation that the inner folds can show.
-STANDARD_ERRORS_TO_GAIN = 0.5
+STANDARD_ERRORS_TO_GAIN = 0.75
 FEWEST_PER_CLASS = 2
 
 

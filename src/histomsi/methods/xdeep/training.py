@@ -18,6 +18,7 @@ from histomsi.networks.tuning import LearningEncoder
 from histomsi.networks.xdeep import XDeep, masked_loss
 
 WARM_UP_SHARE = 0.1
+RAMP_SHARE = 0.4
 EARLIER_SHARE = 0.7
 # Below this width the conversions cost more than half precision saves.
 HALF_PRECISION_WIDTH = 512
@@ -67,7 +68,9 @@ class XDeepTraining(NetworkMethod):
             features, owners = features[seen], batch.patients[seen]
             if ablation and (own_loss := adversaries.loss(features.detach(), owners, fooling=False)).requires_grad:
                 _descend(rivals, own_loss)
-                loss = loss + ablation * adversaries.loss(features, owners, fooling=True)
+                # An adversary that has learned nothing yet gives only noise, which would drown a faint signal.
+                ramp = min(len(state["log"]) / (RAMP_SHARE * recipe.steps), 1) ** 2
+                loss = loss + ablation * ramp * adversaries.loss(features, owners, fooling=True)
             _descend(optimiser, loss)
             schedule.step()
             logged = features[:LOGGED_BAGS].detach().cpu().numpy(), owners[:LOGGED_BAGS]
