@@ -12,7 +12,8 @@ from histomsi.cohort.ids import tcga_patient, tcga_slide
 from histomsi.cohort.text import listing
 
 _FILE_SUFFIXES = re.compile(
-    r"(\.(svs|ndpi|mrxs|scn|vms|vmu|bif|czi|vsi|svslide|dcm|isyntax|qptiff|btf|tiff?|ome|png|jpe?g|h5|hdf5|pt|np[yz]))+$",
+    r"(\.(svs|ndpi|mrxs|scn|vms|vmu|bif|czi|vsi|svslide|avs|dcm|dicom|isyntax|qptiff|btf|tf[28]|tiff?|ome"
+    r"|png|jpe?g|jp2|webp|bmp|h5|hdf5|pt|np[yz]))+$",
     re.IGNORECASE,
 )
 

@@ -1,12 +1,14 @@
-"""Features that were made earlier: the files that `embed` writes, in STAMP's layout, and arrays."""
+"""Features that were made earlier: the files that `embed` writes in STAMP's layout, other tools' files, and arrays."""
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,15 @@ from histomsi.arrays import Arrays
 from histomsi.errors import RegionError
 from histomsi.files import atomic
 from histomsi.slides.layout import EXPORT_FORMAT, TILE_PX, Layout, require_known_format
+from histomsi.slides.other_tools import (
+    EXTRACT_AGAIN,
+    Description,
+    corners_um,
+    describe_by_folder,
+    describe_hdf5,
+    read_array_file,
+    read_hdf5,
+)
 from histomsi.slides.quality import Quality
 
 # The oldest STAMP that has this layout. STAMP refuses files that claim a version above its own.
@@ -30,8 +41,10 @@ class Features:
     fingerprints: np.ndarray
     tissue: np.ndarray | None = None  # a row for each tile of the layout
     quality: Quality | None = None
-    encoder: str | None = None  # unknown for arrays
+    encoder: str | None = None  # ours, or another tool's such as stamp:virchow2; unknown for arrays
     stain: str | None = None
+    identity: str | None = None  # of our encoder's weights; the first files don't have it
+    precision: str | None = None
 
 
 class FeatureSource:
@@ -42,10 +55,19 @@ class FeatureSource:
     @classmethod
     def of_files(cls, paths: Sequence[Path]) -> "FeatureSource":
         """One region's files, for one field each."""
-        return cls(
-            lambda field_um: _read_field(paths, field_um),
-            cache(lambda: [_read_file(path).layout.field_um for path in paths]),
-        )
+        files = [_FeatureFile(path) for path in paths]
+
+        def fields() -> list[float]:
+            return [field_um for file in files if (field_um := file.description.field_um)]
+
+        def read(field_um: float) -> Features:
+            for file in files:
+                if math.isclose(file.description.field_um or field_um, field_um, rel_tol=1e-4):
+                    return file.read(field_um)
+            found = ", ".join(f"{width:g}" for width in fields())
+            raise RegionError(f"features of {found} µm tiles, where {field_um:g} µm are needed", EXTRACT_AGAIN)
+
+        return cls(read, fields)
 
     @classmethod
     def of_array(cls, array: np.ndarray) -> "FeatureSource":
@@ -74,9 +96,8 @@ def write_feature_file(path: Path, features: Features) -> None:
         file.attrs.update(stamp_version=STAMP_VERSION, extractor=features.encoder, unit="um", feat_type="tile")
         file.attrs.update(tile_size_um=features.layout.field_um, tile_size_px=TILE_PX, code_hash=__version__)
         ours = file.create_group("histomsi")
-        ours.attrs["header"] = json.dumps(
-            {**layout.header, "format": EXPORT_FORMAT, "stain": features.stain, "quality": quality}
-        )
+        made_by = {"stain": features.stain, "identity": features.identity, "precision": features.precision}
+        ours.attrs["header"] = json.dumps({**layout.header, "format": EXPORT_FORMAT, "quality": quality, **made_by})
         ours.update(extras if features.tissue is None else extras | {"tissue": features.tissue})
 
 
@@ -90,46 +111,107 @@ def is_others_feature_file(path: Path) -> bool:
     return False  # it is damaged, so it holds nothing to lose
 
 
-def _read_field(paths: Sequence[Path], field_um: float) -> Features:
-    fields = []
-    for path in paths:
-        features = _read_file(path)
-        if features.layout.field_um == field_um:
-            return features
-        fields.append(f"{features.layout.field_um:g}")
-    raise RegionError(f"features of {', '.join(fields)} µm tiles, where {field_um:g} µm are needed", EMBED_AGAIN)
+def describe_file(path: Path) -> Description:
+    """What a file says of its features, without reading them."""
+    if _is_array_file(path):
+        return describe_by_folder(path, {})
+    with _opened(path) as file:
+        if "histomsi" not in file:
+            return describe_hdf5(file, path)
+        return Description(file.attrs["extractor"], _own_header(file)["field_um"])
 
 
-def _read_file(path: Path) -> Features:
+class _FeatureFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fingerprints: np.ndarray | None = None  # kept, since the file is read many times
+
+    @cached_property
+    def description(self) -> Description:
+        return describe_file(self._path)
+
+    def read(self, field_um: float) -> Features:
+        if _is_array_file(self._path):
+            with _as_damaged():
+                return self._of_another_tool(*read_array_file(self._path), field_um)
+        with _opened(self._path) as file:
+            return _read_own(file) if "histomsi" in file else self._of_another_tool(*read_hdf5(file), field_um)
+
+    def _of_another_tool(self, stored: np.ndarray, coords: np.ndarray | None, field_um: float) -> Features:
+        if not stored.size:
+            raise RegionError("no tiles in its feature file", "Check that the tool found tissue on the slide")
+        values = _as_rows(stored)
+        layout = Layout.unplaced(field_um, len(values))
+        if coords is not None and stored.ndim > 1:  # a slide's one pooled vector comes with all its tiles' places
+            if coords.shape[:1] != values.shape[:1]:
+                raise RegionError(f"{len(values)} rows of features for {len(coords)} tiles", EXTRACT_AGAIN)
+            layout = Layout(field_um, corners_um(coords[:, :2].astype(float), self.description, field_um))
+        if self._fingerprints is None:
+            self._fingerprints = _row_fingerprints(values)
+        rows = np.arange(len(values))
+        return Features(layout, values, rows, self._fingerprints, encoder=self.description.encoder, stain="none")
+
+
+def _is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in {".pt", ".npy"}
+
+
+@contextmanager
+def _as_damaged() -> Iterator[None]:
+    try:
+        yield
+    except RegionError:
+        raise
+    except Exception as error:  # a malformed file can make its reader raise anything
+        raise RegionError(
+            "damaged or truncated feature file, or one that holds more than numbers", EXTRACT_AGAIN
+        ) from error
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     import h5py
 
-    try:
-        with h5py.File(path) as file:
-            if "histomsi" not in file:
-                raise RegionError("a feature file that histomsi didn't write", EMBED_AGAIN)
-            header = json.loads(file["histomsi"].attrs["header"])
-            require_known_format(header)
-            extras: Mapping[str, np.ndarray] = {name: dataset[()] for name, dataset in file["histomsi"].items()}
-            features = Features(
-                Layout.from_arrays(Arrays(extras, header)), file["feats"][()], extras["tiles"], extras["fingerprints"]
-            )
-            quality = header["quality"] and Quality(**header["quality"])
-            made_by = {"encoder": file.attrs["extractor"], "stain": header["stain"]}
-    except (OSError, KeyError, ValueError, TypeError) as error:
-        raise RegionError("damaged or truncated feature file", EMBED_AGAIN) from error
+    with _as_damaged(), h5py.File(path) as file:
+        yield file
+
+
+def _own_header(file: Any) -> dict[str, Any]:
+    header = json.loads(file["histomsi"].attrs["header"])
+    require_known_format(header)
+    return header
+
+
+def _read_own(file: Any) -> Features:
+    header = _own_header(file)
+    extras: Mapping[str, np.ndarray] = {name: dataset[()] for name, dataset in file["histomsi"].items()}
+    layout = Layout.from_arrays(Arrays(extras, header))
+    features = Features(layout, file["feats"][()], extras["tiles"], extras["fingerprints"], extras.get("tissue"))
     if len(features.values) != len(features.tiles):
         raise RegionError("a feature file whose rows were changed", EMBED_AGAIN)
-    return replace(features, tissue=extras.get("tissue"), quality=quality, **made_by)
+    made_by = {name: header.get(name) for name in ("stain", "identity", "precision")}
+    quality = header["quality"] and Quality(**header["quality"])
+    return replace(features, quality=quality, encoder=file.attrs["extractor"], **made_by)
 
 
 def _from_array(array: np.ndarray, field_um: float) -> Features:
+    values = _as_rows(array)
+    return Features(Layout.unplaced(field_um, len(values)), values, np.arange(len(values)), _row_fingerprints(values))
+
+
+def _as_rows(array: np.ndarray) -> np.ndarray:
     values = np.atleast_2d(array)
+    if values.ndim == 3 and len(values) == 1:  # a batch of one slide
+        values = values[0]
     if values.ndim != 2 or not values.size or values.dtype.kind not in "fiu":
         raise RegionError(f"an array of shape {values.shape} and type {values.dtype}", "Give numbers, a row per tile")
+    return values
+
+
+def _row_fingerprints(values: np.ndarray) -> np.ndarray:
     # A row of one repeated value is padding, which different patients may share.
     hashes = b"".join(
-        hashlib.blake2b(row.tobytes(), digest_size=16).digest() if np.ptp(row) else bytes(16)
-        for row in values.astype(np.float32)
+        hashlib.blake2b(row.astype(np.float32).tobytes(), digest_size=16).digest() if varies else bytes(16)
+        for row, varies in zip(values, (values != values[:, :1]).any(axis=1), strict=True)
     )
-    fingerprints = np.frombuffer(hashes, "<u8").reshape(-1, 2)
-    return Features(Layout.unplaced(field_um, len(values)), values, np.arange(len(values)), fingerprints)
+    return np.frombuffer(hashes, "<u8").reshape(-1, 2)

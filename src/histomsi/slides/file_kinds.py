@@ -1,21 +1,25 @@
 """Telling slides, tiles and feature files apart."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import openslide
 from PIL import Image
 
 from histomsi.slides.cut_tiles import MANIFEST
+from histomsi.slides.dicom import is_dicom, series_of
+from histomsi.slides.feature_folders import holds_tools_pictures, is_patch_file
+from histomsi.slides.plain_images import open_plain_image
 from histomsi.slides.pyramid import mpp_from_resolution
 from histomsi.slides.slide import PLAUSIBLE_MPP
 from histomsi.slides.tile_folders import MAX_TILE_PX, UNREADABLE
 
-# A picture is an image that lies beside slides, such as a thumbnail.
-Kind = Literal["slide", "dicom", "tile", "picture", "manifest", "features"]
+# A picture is an image that lies beside slides or features, such as a thumbnail.
+# A patch file has the places of another tool's tiles, and no features.
+Kind = Literal["slide", "dicom", "tile", "picture", "manifest", "features", "patches"]
 
 SLIDE_SUFFIXES = {
     ".svs",
@@ -29,20 +33,58 @@ SLIDE_SUFFIXES = {
     ".czi",
     ".avs",
     ".btf",
+    ".tf2",
+    ".tf8",
     ".qptiff",
+    ".jp2",
 }
 # Not readable, but a user who gives one should be told so.
-FOREIGN_SUFFIXES = {".isyntax", ".vsi", ".sdpc", ".kfb", ".jp2", ".lif", ".nd2"}
+FOREIGN_SUFFIXES = {".isyntax", ".vsi", ".sdpc", ".kfb", ".lif", ".nd2"}
 TIFF_SUFFIXES = {".tif", ".tiff"}
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp"}
+HDF5_SUFFIXES = {".h5", ".hdf5"}
+ARRAY_SUFFIXES = {".pt", ".npy"}
 SPLIT_SLIDE_SUFFIXES = {".vms", ".vmu"}  # their pixels are in image files beside them
 MAX_TILE_UM = 600
 MOST_PICTURES_PER_SLIDE = 20
 _TILE_WIDTH, _X_RESOLUTION, _RESOLUTION_UNIT = 322, 282, 296
+_PICTURE_WORD = re.compile(r"(?<![a-z])(thumb(nail)?|label|macro|overview|preview|mask|heatmap)(?![a-z])", re.I)
 
 
 def kinds_in_folder(files: Sequence[Path], named: Collection[Path]) -> dict[Path, Kind]:
     """The kind of each file that matters. The `named` ones were given one by one, so none of them is passed over."""
+    kinds = _own_kinds(files, named)
+    folder = files[0].parent
+    images = [file for file in kinds if file.suffix.lower() in IMAGE_SUFFIXES]
+    has_split_slide = any(file.suffix.lower() in SPLIT_SLIDE_SUFFIXES for file in files)
+    if has_split_slide or (folder not in named and holds_tools_pictures(folder)):
+        return kinds | {file: "picture" for file, kind in kinds.items() if kind == "tile" and file not in named}
+
+    # An array may be a tile's mask, so beside pixels it counts only if it was named.
+    if not {"slide", "dicom", "tile"}.isdisjoint(kinds.values()):
+        kinds = {f: kind for f, kind in kinds.items() if f in named or f.suffix.lower() not in ARRAY_SUFFIXES}
+    stems = {file.stem for file, kind in kinds.items() if kind in {"slide", "features"}}
+    for image in _large_images(images):
+        is_picture = _PICTURE_WORD.search(image.stem) or not stems.isdisjoint(_beginnings(image.name))
+        kinds[image] = "picture" if is_picture and image not in named else "slide"
+    counts = Counter(kinds.values())
+    if counts["tile"] <= MOST_PICTURES_PER_SLIDE * (counts["slide"] + counts["features"] + bool(counts["dicom"])):
+        kinds |= {file: "picture" for file, kind in kinds.items() if kind == "tile" and file not in named}
+    return kinds
+
+
+def companions(slide: Path) -> list[Path]:
+    """The other files that hold a slide's pixels."""
+    if is_dicom(slide):
+        return [file for file in series_of(slide) if file != slide]
+    if slide.suffix.lower() == ".mrxs":
+        return sorted(slide.with_suffix("").glob("*"))
+    is_split = slide.suffix.lower() in SPLIT_SLIDE_SUFFIXES
+    return sorted(file for file in slide.parent.iterdir() if file.name.startswith(slide.stem)) if is_split else []
+
+
+def _own_kinds(files: Sequence[Path], named: Collection[Path]) -> dict[Path, Kind]:
+    """What each file is taken for by itself, with every plain image a tile."""
     kinds: dict[Path, Kind] = {}
     broken_tiffs = []
     for file in files:
@@ -54,32 +96,35 @@ def kinds_in_folder(files: Sequence[Path], named: Collection[Path]) -> dict[Path
             kinds[file] = "tile"
         elif file.name == MANIFEST:
             kinds[file] = "manifest"
-        elif suffix in {".dcm", ".h5"}:
-            kinds[file] = "dicom" if suffix == ".dcm" else "features"
+        elif suffix in HDF5_SUFFIXES | ARRAY_SUFFIXES:
+            kinds[file] = "patches" if file not in named and is_patch_file(file) else "features"
+        elif is_dicom(file):
+            kinds[file] = "dicom"
         elif file in named or suffix in SLIDE_SUFFIXES | FOREIGN_SUFFIXES:
             kinds[file] = "slide"
     if sum(kind == "tile" and file.suffix.lower() in TIFF_SUFFIXES for file, kind in kinds.items()) > len(broken_tiffs):
         kinds |= dict.fromkeys(broken_tiffs, "tile")
-    counts = Counter(kinds.values())
-    slides = counts["slide"] + bool(counts["dicom"])
-    has_split_slide = any(file.suffix.lower() in SPLIT_SLIDE_SUFFIXES for file in files)
-    if has_split_slide or counts["tile"] <= MOST_PICTURES_PER_SLIDE * slides:
-        kinds |= {file: "picture" for file, kind in kinds.items() if kind == "tile" and file not in named}
     return kinds
 
 
-def companions(slide: Path) -> list[Path]:
-    """The other files that hold a slide's pixels."""
-    if slide.suffix.lower() == ".mrxs":
-        return sorted(slide.with_suffix("").glob("*"))
-    is_split = slide.suffix.lower() in SPLIT_SLIDE_SUFFIXES
-    return sorted(file for file in slide.parent.iterdir() if file.name.startswith(slide.stem)) if is_split else []
+def _large_images(images: Sequence[Path]) -> list[Path]:
+    def is_large(file: Path) -> bool:
+        if (image := open_plain_image(file)) is None:
+            return False
+        with image:
+            return max(image.size) > MAX_TILE_PX
+
+    def size(file: Path) -> int:
+        return file.stat().st_size if file.exists() else 0
+
+    # Opening every file of a folder of tiles would be slow, and its largest tells enough.
+    is_tile_folder = len(images) > MOST_PICTURES_PER_SLIDE and not is_large(max(images, key=size))
+    return [] if is_tile_folder else list(filter(is_large, images))
 
 
-def dicom_series(file: Path) -> str:
-    with suppress(openslide.OpenSlideError), openslide.OpenSlide(file) as slide:
-        return slide.properties.get("dicom.SeriesInstanceUID", "")
-    return ""
+def _beginnings(name: str) -> list[str]:
+    """a_b.png begins with a and with a_b."""
+    return [name[: cut.start()] for cut in re.finditer(r"[\W_]", name)]
 
 
 def _tiff_kind(file: Path) -> Kind | None:

@@ -1,5 +1,7 @@
 """A slide file as levels of pixels, and the reader of OpenSlide's formats."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -37,12 +39,33 @@ class Pyramid(Protocol):
 
 
 def open_pyramid(path: Path) -> Pyramid:
+    """Any slide or plain image. Of a DICOM series, any one file."""
+    from histomsi.slides.czi import CziPyramid
+    from histomsi.slides.dicom import DicomPyramid, is_dicom
+    from histomsi.slides.plain_images import ImagePyramid, open_plain_image
+    from histomsi.slides.tiff import TiffPyramid
+
+    if path.suffix.lower() == ".czi" or is_dicom(path):
+        with suppress(RegionError):  # OpenSlide is faster, but lacks some codecs of these two
+            return OpenSlidePyramid(path)
+        return DicomPyramid(path) if is_dicom(path) else CziPyramid(path)
     # OpenSlide misses the pyramid and scale of an OME-TIFF, and some codecs of plain TIFFs.
     if openslide.OpenSlide.detect_format(path) not in {None, "generic-tiff"}:
         return OpenSlidePyramid(path)
-    from histomsi.slides.tiff import TiffPyramid
+    image = open_plain_image(path)
+    return TiffPyramid(path) if image is None else ImagePyramid(image)
 
-    return TiffPyramid(path)
+
+def padded_with_white(
+    read: Callable[[int, int, int, int], np.ndarray], level: Level, left: int, top: int, width: int, height: int
+) -> np.ndarray:
+    """Any window, from a reader of those that lie within the level."""
+    pixels = np.full((height, width, 3), 255, np.uint8)
+    x, y = max(left, 0), max(top, 0)
+    wide, tall = min(left + width, level.width) - x, min(top + height, level.height) - y
+    if wide > 0 and tall > 0:
+        pixels[y - top :, x - left :][:tall, :wide] = read(x, y, wide, tall)
+    return pixels
 
 
 def on_white(image: Image.Image) -> np.ndarray:

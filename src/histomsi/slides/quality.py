@@ -42,6 +42,13 @@ class Quality(BaseModel, frozen=True):
             raise RegionError("blurred: its tiles show no nuclear detail", "Check the scale, or scan it again in focus")
 
 
+def require_rgb(is_rgb: bool, bits: int) -> None:
+    if not is_rgb:
+        raise RegionError("not H&E: its pixels are grey levels or fluorescence channels, not RGB", GIVE_HE)
+    if bits != 8:
+        raise RegionError(f"{bits} bits a channel", "Export it as an 8-bit RGB TIFF")
+
+
 def require_brightfield(thumbnail: np.ndarray) -> None:
     """Unscanned parts of a brightfield slide can be black too, but it has some pale glass or tissue."""
     pixels = thumbnail[::4, ::4].reshape(-1, 3)

@@ -12,15 +12,16 @@ from histomsi.cohort.ids import tcga_patient, tcga_slide
 from histomsi.cohort.text import listing
 from histomsi.errors import InputError
 from histomsi.slides.cut_tiles import MANIFEST, CutTiles
+from histomsi.slides.dicom import series_name, series_of
 from histomsi.slides.feature_files import FeatureSource
-from histomsi.slides.file_kinds import Kind, companions, dicom_series, kinds_in_folder
+from histomsi.slides.feature_folders import feature_home, require_one_set, without_twins
+from histomsi.slides.file_kinds import Kind, companions, kinds_in_folder
 from histomsi.slides.sources import Reading, SlideSource, TileSource
 from histomsi.slides.store import MARKER, is_store_entry
 from histomsi.slides.tile_folders import ReadyCutTiles
 
 MAX_FILES = 20_000_000
 MAX_NAME_BYTES = 150  # leaves room for a suffix within a file system's 255
-_FIELD_FOLDER = re.compile(r"[\d.]+um")
 _PLAIN_FOLDER = re.compile(r"tiles|patches|images|[\d.]+(x|um|px)", re.IGNORECASE)
 _CLASS_FOLDER = re.compile(r"(non.?)?msi.?(h|high|l|low|mut)?|mss|[dp]mmr", re.IGNORECASE)
 
@@ -54,25 +55,33 @@ def find_regions(inputs: Sequence[Path], reading: Reading, out: Path | None = No
                 raise InputError(f"{as_typed} holds over {MAX_FILES:,} files. Give its folders in several runs.")
             by_folder[file.parent][file] = None
     found: dict[tuple[Path, Path, Kind], _Found] = {}
-    pictures, named = [], set(given)
+    pictures, patch_files, named = [], [], set(given)
     for folder, files in by_folder.items():
         kinds = kinds_in_folder(list(files), named)
         pictures += [file for file, kind in kinds.items() if kind == "picture"]
+        patch_files += [file for file, kind in kinds.items() if kind == "patches"]
         for file, key in _keys(folder, kinds, named):
             found.setdefault(key, _Found(*key)).files.append(file)
         if not kinds and folder not in named and not any(map(Path.is_dir, folder.iterdir())):
             empty.append(folder)
     entries, repeats = _without_repeats(list(found.values()))
     if not entries:
-        raise InputError(f"There are no slides, tiles or feature files in {', '.join(map(str, inputs))}.")
+        raise InputError(
+            f"There are no slides, tiles or feature files in {', '.join(map(str, inputs))}."
+            + (" Its patch files give only the places of tiles: extract their features first." if patch_files else "")
+        )
+    features = [entry for entry in entries if entry.kind == "features"]
+    for entry in features:
+        entry.files = without_twins(entry.files)
+    require_one_set(entry.files for entry in features)
     regions = [
         Region(
             name, entry.path if entry.kind != "features" else entry.files[0], _source(entry, name, reading), entry.place
         )
         for entry, name in zip(entries, _unique_names(entries), strict=True)
     ]
-    # Beside slides, a folder with no images is a slide's own data.
-    empty = [] if any(entry.kind == "slide" for entry in entries) else empty
+    # Beside slides or features, a folder with no images is a slide's own data, or a tool's.
+    empty = [] if features or any(entry.kind == "slide" for entry in entries) else empty
     passed_over = {"pictures beside slides": pictures, "repeats of a slide": repeats, "folders with no images": empty}
     notes = [f"Passed over {what}: {listing(p.name for p in paths)}." for what, paths in passed_over.items() if paths]
     return sorted(regions, key=lambda region: region.name), notes
@@ -101,16 +110,17 @@ def _walk(folder: Path, out: Path | None, empty: list[Path], above: frozenset[Pa
 
 def _keys(folder: Path, kinds: dict[Path, Kind], named: set[Path]) -> Iterator[tuple[Path, tuple[Path, Path, Kind]]]:
     """For each file of a region, that region's place, path and kind."""
-    series: dict[str, Path] = {}
+    beside_slides = "slide" in kinds.values()
     for file, kind in kinds.items():
         stem = re.sub(r"(?<=.)\.ome$", "", file.stem, flags=re.IGNORECASE)
         if kind == "dicom":
-            yield file, (folder, series.setdefault(dicom_series(file), file), "slide")
+            name = series_name(file, beside_slides=beside_slides)
+            yield file, (folder / name if name else folder, series_of(file)[0], "slide")
         elif kind == "manifest":
             yield file, (folder.parent, folder.parent, kind)
         elif kind == "features":
-            home = folder.parent if _FIELD_FOLDER.fullmatch(folder.name) else folder
-            yield file, (home / stem, home / file.name, kind)
+            home = feature_home(file)
+            yield file, (home / stem, home / f"{file.stem}.h5", kind)
         elif kind == "tile" and (barcode := tcga_slide(file.name) or tcga_patient(file.name)):
             yield file, (folder / barcode, folder, kind)
         elif kind == "slide" or (kind == "tile" and file in named):
@@ -169,7 +179,7 @@ def _storable(name: str) -> str:
 def _source(entry: _Found, name: str, reading: Reading) -> TileSource | FeatureSource:
     match entry.kind:
         case "slide":
-            return SlideSource(entry.path, name, reading, [*entry.files[1:], *companions(entry.path)])
+            return SlideSource(entry.path, name, reading, companions(entry.path))
         case "manifest":
             return CutTiles(entry.files)
         case "features":

@@ -13,7 +13,7 @@ from histomsi.arrays import digest
 from histomsi.errors import RegionError
 from histomsi.slides.layout import TILE_PX, Layout
 from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels, open_pyramid
-from histomsi.slides.roi import read_roi
+from histomsi.slides.roi import read_roi, roi_file
 from histomsi.slides.slide import Slide
 from histomsi.slides.survey import survey
 
@@ -81,7 +81,7 @@ class SlideSource(TileSource):
         self._path = path
         self._files = [path, *companions]
         self._mpp = reading.mpp
-        self._roi = reading.roi / f"{name}.geojson" if reading.roi and reading.roi.is_dir() else reading.roi
+        self._roi = roi_file(reading.roi, name, path) if reading.roi else None
         self._slide: Slide | None = None
         self._lock = threading.Lock()
 

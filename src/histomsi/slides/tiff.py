@@ -11,12 +11,14 @@ import tifffile
 from PIL import Image
 
 from histomsi.errors import RegionError
-from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels, Level, mpp_from_resolution, on_white
-from histomsi.slides.quality import GIVE_HE
+from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels, Level, mpp_from_resolution, on_white, padded_with_white
+from histomsi.slides.quality import require_rgb
 
 CACHE_PIXELS = 16_000_000
 MAX_SEGMENT_PIXELS = 100_000_000
 OME_UNITS_UM = {"µm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
+IMAGEJ_MICRONS = {"micron", "microns", "um", "µm", "\\u00B5m"}
+SCENE_SHARE = 0.1  # of the largest image's pixels: a label or a photograph of the glass has fewer
 
 # Its warnings about damaged files would only repeat ours.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -32,7 +34,8 @@ class TiffPyramid:
                 f"{COPY_AGAIN}. If other programs open it, export it as a tiled TIFF",
             ) from error
         try:
-            self._pages = _pyramid_pages(self._file)
+            self._planes = _pyramid_pages(self._file)
+            self._pages = [planes[0] for planes in self._planes]
             self.mpp = _scale(self._file, self._pages[0])
         except Exception:
             self.close()
@@ -41,9 +44,13 @@ class TiffPyramid:
         self.levels = [Level(page.imagewidth, page.imagelength, _downsample(full, page)) for page in self._pages]
         self.bounds = (0, 0, full.imagewidth, full.imagelength)
         self._file.filehandle.set_lock(True)
+        self._mapped = _memory_map(path, full) if len(self._planes[0]) == 1 and _is_raw(full) else None
         self._segment = lru_cache(max(CACHE_PIXELS // int(np.prod(_segment_shape(full))), 1))(self._decode)
 
     def read(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
+        if level == 0 and (mapped := self._mapped) is not None:
+            window = (left, top, width, height)
+            return padded_with_white(lambda x, y, w, h: _as_rgb(mapped[y : y + h, x : x + w]), self.levels[0], *window)
         page = self._pages[level]
         tall, wide = _segment_shape(page)
         right, bottom = min(left + width, page.imagewidth), min(top + height, page.imagelength)
@@ -58,54 +65,94 @@ class TiffPyramid:
     def close(self) -> None:
         self._file.close()
         vars(self).pop("_segment", None)
+        self._mapped = None
 
     def _decode(self, level: int, row: int, column: int) -> np.ndarray | None:
         page = self._pages[level]
         tall, wide = _segment_shape(page)
         rows, columns = -(-page.imagelength // tall), -(-page.imagewidth // wide)
         planes = []
-        for index in range(row * columns + column, len(page.dataoffsets), rows * columns):
-            if not page.databytecounts[index]:
-                return None
-            with self._file.filehandle.lock:
-                self._file.filehandle.seek(page.dataoffsets[index])
-                stored = self._file.filehandle.read(page.databytecounts[index])
-            # The JPEG decoder would paint the lost part of a tile grey without a word.
-            if page.compression == tifffile.COMPRESSION.JPEG and b"\xff\xd9" not in stored:
-                raise DamagedPixels("a JPEG tile has no end")
-            try:
-                planes.append(page.decode(stored, index, jpegtables=page.jpegtables)[0][0])
-            except (ValueError, RuntimeError) as error:  # each codec has its own kind of RuntimeError
-                raise DamagedPixels(str(error)) from error
+        for plane in self._planes[level]:
+            for index in range(row * columns + column, len(plane.dataoffsets), rows * columns):
+                if not plane.databytecounts[index]:
+                    return None
+                planes.append(self._decode_plane(plane, index))
         pixels = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
-        return on_white(Image.fromarray(pixels)) if pixels.shape[2] == 4 else pixels
+        if _is_ycbcr_jpeg2000(page):
+            return np.asarray(Image.frombytes("YCbCr", pixels.shape[1::-1], pixels.tobytes()).convert("RGB"))
+        return _as_rgb(pixels)
+
+    def _decode_plane(self, plane: Any, index: int) -> np.ndarray:
+        with self._file.filehandle.lock:
+            self._file.filehandle.seek(plane.dataoffsets[index])
+            stored = self._file.filehandle.read(plane.databytecounts[index])
+        # The JPEG decoder would paint the lost part of a tile grey without a word.
+        if plane.compression == tifffile.COMPRESSION.JPEG and b"\xff\xd9" not in stored:
+            raise DamagedPixels("a JPEG tile has no end")
+        try:
+            return plane.decode(stored, index, jpegtables=plane.jpegtables)[0][0]
+        except (ValueError, RuntimeError) as error:  # each codec has its own kind of RuntimeError
+            raise DamagedPixels(str(error)) from error
 
 
-def _pyramid_pages(file: tifffile.TiffFile) -> list[Any]:
-    images: list[Any] = [level.keyframe for series in file.series for level in series.levels]
-    if not images or _is_truncated(file, images):
+def _as_rgb(pixels: np.ndarray) -> np.ndarray:
+    return on_white(Image.fromarray(pixels)) if pixels.shape[2] == 4 else pixels
+
+
+def _is_ycbcr_jpeg2000(page: Any) -> bool:
+    return page.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC or (
+        page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.compression in tifffile.TIFF.IMAGE_COMPRESSIONS - {6, 7}
+    )
+
+
+def _is_raw(page: Any) -> bool:
+    """Uncompressed rows, as ImageJ writes them, can be read in place however they are split into strips."""
+    return page.is_final and not page.is_tiled and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
+
+
+def _memory_map(path: Path, page: Any) -> np.ndarray:
+    return np.memmap(path, np.uint8, "r", page.dataoffsets[0], page.shape)
+
+
+def _pyramid_pages(file: tifffile.TiffFile) -> list[list[Any]]:
+    """Each level's one page, or its pages of red, green and blue."""
+    stacks = [_colour_planes(level) for series in file.series for level in series.levels]
+    if not stacks or _is_truncated(file, [page for planes in stacks for page in planes]):
         raise RegionError("truncated file: it ends before its pixels do", COPY_AGAIN)
-    full = max(images, key=lambda page: page.imagewidth * page.imagelength)
-    decodes_to_rgb = full.photometric == tifffile.PHOTOMETRIC.RGB or full.compression == tifffile.COMPRESSION.JPEG
-    if full.samplesperpixel not in {3, 4} or not decodes_to_rgb:
-        raise RegionError(
-            "not H&E: its pixels are grey levels or fluorescence channels, not RGB",
-            GIVE_HE,
-        )
-    if full.dtype != np.uint8:
-        raise RegionError(f"{full.bitspersample} bits a channel", "Export it as an 8-bit RGB TIFF")
-    if np.prod(_segment_shape(full)) > MAX_SEGMENT_PIXELS:
+    largest = max(stacks, key=lambda planes: planes[0].imagewidth * planes[0].imagelength)
+    full = largest[0]
+    decodes_to_rgb = (
+        full.photometric == tifffile.PHOTOMETRIC.RGB
+        or full.compression == tifffile.COMPRESSION.JPEG
+        or _is_ycbcr_jpeg2000(full)
+    )
+    is_bytes = full.dtype == np.uint8
+    require_rgb(
+        (len(largest) == 3 and is_bytes) or (full.samplesperpixel in {3, 4} and decodes_to_rgb),
+        8 if is_bytes else max(full.bitspersample, 16),
+    )
+    if np.prod(_segment_shape(full)) > MAX_SEGMENT_PIXELS and not (len(largest) == 1 and _is_raw(full)):
         raise RegionError("too large to read: it is stored in one piece", "Export it as a tiled TIFF")
     # Labels and photographs of the glass are stored in strips, or have another shape.
     reduced = {
-        page.imagewidth: page
-        for page in images
+        page.imagewidth: [page, *others]
+        for page, *others in stacks
         if page.is_tiled
-        and page.imagewidth < full.imagewidth
-        and (page.dtype, page.samplesperpixel) == (full.dtype, full.samplesperpixel)
-        and abs(page.imagelength - full.imagelength * page.imagewidth / full.imagewidth) < 2 + page.imagelength / 500
+        and (page.dtype, page.samplesperpixel, 1 + len(others)) == (full.dtype, full.samplesperpixel, len(largest))
+        and _could_be_level(full, page.imagewidth, page.imagelength)
     }
-    return [full, *(reduced[width] for width in sorted(reduced, reverse=True))]
+    return [largest, *(reduced[width] for width in sorted(reduced, reverse=True))]
+
+
+def _colour_planes(level: Any) -> list[Any]:
+    """Bio-Formats can store red, green and blue as three channels. Fluorescence is told by its dark background."""
+    is_split = level.axes == "CYX" and level.shape[0] == len(level) == 3 and all(page is not None for page in level)
+    return [page.aspage() for page in level] if is_split else [level.keyframe]
+
+
+def _could_be_level(full: Any, width: int, height: int) -> bool:
+    same_shape = abs(height - full.imagelength * width / full.imagewidth) < 2 + height / 500
+    return same_shape and width < full.imagewidth / 1.2
 
 
 def _is_truncated(file: tifffile.TiffFile, images: list[Any]) -> bool:
@@ -117,16 +164,29 @@ def _is_truncated(file: tifffile.TiffFile, images: list[Any]) -> bool:
 
 def _scale(file: tifffile.TiffFile, full: Any) -> tuple[float, float] | None:
     if file.ome_metadata:
-        images = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
-        for image in images if isinstance(images, list) else [images]:
-            pixels = image["Pixels"]
+        listed = tifffile.xml2dict(file.ome_metadata)["OME"].get("Image", [])
+        images = [image["Pixels"] for image in (listed if isinstance(listed, list) else [listed])]
+        for pixels in images:
             unit = OME_UNITS_UM.get(pixels.get("PhysicalSizeXUnit", "µm"))
             if pixels["SizeX"] == full.imagewidth and "PhysicalSizeX" in pixels and unit:
+                _require_one_scene(full, [i for i in images if i.get("PhysicalSizeX") == pixels["PhysicalSizeX"]])
                 return pixels["PhysicalSizeX"] * unit, pixels.get("PhysicalSizeY", pixels["PhysicalSizeX"]) * unit
     if "XResolution" not in full.tags or "YResolution" not in full.tags:
         return None
     x, y = (count / (per or np.inf) for count, per in (full.tags[f"{axis}Resolution"].value for axis in "XY"))
-    return mpp_from_resolution(x, y, tifffile.RESUNIT(full.resolutionunit).name)
+    in_microns = (file.imagej_metadata or {}).get("unit") in IMAGEJ_MICRONS
+    return mpp_from_resolution(x, y, "micrometer" if in_microns else tifffile.RESUNIT(full.resolutionunit).name)
+
+
+def _require_one_scene(full: Any, at_its_scale: list[dict[str, Any]]) -> None:
+    """Reading only the largest would drop tissue without a word, and the others may be other patients'."""
+    scenes = sum(
+        image["SizeX"] * image["SizeY"] >= SCENE_SHARE * full.imagewidth * full.imagelength
+        and not _could_be_level(full, image["SizeX"], image["SizeY"])
+        for image in at_its_scale
+    )
+    if scenes > 1:
+        raise RegionError(f"{scenes} separate scans in one file", "Export each series as a file of its own")
 
 
 def _downsample(full: Any, page: Any) -> float:
