@@ -12,6 +12,7 @@ __all__ = [
     "calibrate",
     "demo",
     "embed",
+    "encoders",
     "evaluate",
     "predict",
     "tile",
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from histomsi.workflows.calibrate import calibrate
     from histomsi.workflows.comparison import Comparison
     from histomsi.workflows.demo import demo
+    from histomsi.workflows.encoders import encoders
     from histomsi.workflows.evaluate import evaluate
     from histomsi.workflows.export import embed, tile
     from histomsi.workflows.predict import predict

@@ -184,11 +184,11 @@ def test_real_files_that_are_refused(shared_data, tmp_path, name, cause):
         extract(shared_data / "slides" / name, tmp_path)
 
 
-def test_one_real_slide_in_three_formats_gives_the_same_tiles(shared_data, tmp_path):
+def test_one_real_slide_in_four_formats_gives_the_same_tiles(shared_data, tmp_path):
     svs, *others = (
         extract(shared_data / "slides" / f"CMU-1-Small-Region.{suffix}", tmp_path, mpp=0.499)
         for suffix in ("svs", "jpeg.tiff", "webp.tiff")
     )
-    for other in others:
+    for other in [*others, extract(shared_data / "slides/dicom-CMU-1-Small-Region", tmp_path)]:
         assert np.array_equal(other.layout.corners, svs.layout.corners)
         assert np.abs(other.features() - svs.features()).max() < 4

@@ -185,7 +185,7 @@ def tile(inputs: Inputs, out: Out, field_um: Fields = None, **shared: Any) -> No
 def embed(
     inputs: Inputs,
     out: Out,
-    encoder: Annotated[str, option("resnet18, resnet34, dinov2-small or dinov2-small-mid.", "NAME")],
+    encoder: Annotated[str, option("One that `encoders` lists, a timm or Hugging Face id, or a folder.", "NAME")],
     field_um: Fields = None,
     **shared: Any,
 ) -> None:

@@ -1,11 +1,14 @@
 """The table of tile encoders. A row is never changed, because models and stores name it."""
 
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histomsi.arrays import Arrays, digest
 from histomsi.errors import InputError
+from histomsi.networks.published import PUBLISHED, Facts, PublishedEncoder
 from histomsi.runtime.network import Network
 from histomsi.slides.synthetic import probe_tiles
 
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
     from histomsi.networks.modules import TileEncoder
 
 WEIGHTS = Path(__file__).parents[1] / "weights"
+_HUB_ID = re.compile(r"(?:hf[-_]hub:)?(\w+(?:[.-]\w+)*/\w+(?:[.-]\w+)*)", re.ASCII)
+_OTHER_TOOL = re.compile(r"(stamp|trident|clam|npy):.*")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Encoder:
     # Transformer blocks whose class token and mean patch token are joined. Empty for the network's own output.
     blocks: tuple[int, ...] = ()
     with_maxima: bool = False  # a ResNet's maxima follow its means
+    facts: Facts | None = None
 
     @property
     def identity(self) -> str:
@@ -52,27 +58,73 @@ RESNET34 = Checkpoint(
 )
 
 ENCODERS = {
-    "resnet18": Encoder(RESNET18),
-    "resnet34": Encoder(RESNET34),
-    "resnet34-avgmax": Encoder(RESNET34, with_maxima=True),
-    "dinov2-small": Encoder(DINOV2_SMALL),
+    "resnet18": Encoder(RESNET18, facts=Facts(11, 512, "Apache-2.0")),
+    "resnet34": Encoder(RESNET34, facts=Facts(21, 512, "Apache-2.0")),
+    "resnet34-avgmax": Encoder(RESNET34, with_maxima=True, facts=Facts(21, 1024, "Apache-2.0")),
+    "dinov2-small": Encoder(DINOV2_SMALL, facts=Facts(22, 384, "Apache-2.0")),
     # The last blocks describe everyday objects. The middle ones keep more of a tissue's texture.
-    "dinov2-small-mid": Encoder(DINOV2_SMALL, blocks=(8, 10)),
+    "dinov2-small-mid": Encoder(DINOV2_SMALL, blocks=(8, 10), facts=Facts(18, 1536, "Apache-2.0")),
 }
 
 
-def find_encoder(name: str) -> Encoder:
-    if name not in ENCODERS:
-        raise InputError(f"There is no encoder {name!r}. Choose one of {', '.join(ENCODERS)}.")
-    return ENCODERS[name]
+def encoder_name(given: str) -> str:
+    """The one spelling that models and feature files keep: a row's name, a Hugging Face id or an absolute folder.
+
+    NAME@FOLDER is a row with its files in that folder.
+    """
+    rows = {name: name for name in ENCODERS | PUBLISHED} | {row.source.lower(): name for name, row in PUBLISHED.items()}
+    hub_id = _HUB_ID.fullmatch(given)
+    row, at, folder = given.partition("@")
+    if at and row.lower() in PUBLISHED:
+        return f"{row.lower()}@{Path(folder).expanduser().resolve()}"
+    if given.lower() in rows and "/" not in given:
+        return rows[given.lower()]
+    if (path := Path(given).expanduser()).is_absolute() or (given and path.is_dir()):
+        return str(path.resolve())
+    if hub_id:
+        return rows.get(hub_id[1].lower(), hub_id[1])
+    if _OTHER_TOOL.fullmatch(given):
+        raise InputError(f"{given} stands for features that another tool made. Give its feature files as INPUT.")
+    return _timm_hub_id(given)
+
+
+def find_encoder(name: str) -> Encoder | PublishedEncoder:
+    """Downloads nothing."""
+    name = encoder_name(name)
+    row, _, folder = name.partition("@")
+    if row in PUBLISHED:
+        return replace(PUBLISHED[row], source=folder) if folder else PUBLISHED[row]
+    return ENCODERS.get(name) or PublishedEncoder(name)
+
+
+def require_same_encoder(name: str, identity: str) -> None:
+    """Refuse weights other than those that a model was trained on. They are downloaded if they aren't here."""
+    if find_encoder(name).identity != identity:
+        raise InputError(
+            f"The weights of {name} aren't the ones that this model was trained on. Put back the earlier files, or "
+            "train it again."
+        )
 
 
 def encoder_network(name: str) -> Network:
     encoder = find_encoder(name)
-    activations = Arrays.load(activations_file(name))
+    activations = Arrays.load(activations_file(name)) if name in ENCODERS else None
     key = digest(encoder.identity, activations and activations["tops"].tolist())
-    return Network(name, key, encoder.build, probe_tiles, activations)
+    # The name is also a folder's, in the cache.
+    return Network(re.sub(r"[^\w.-]+", "-", name).strip("-")[-80:], key, encoder.build, probe_tiles, activations)
 
 
 def activations_file(name: str) -> Path:
     return WEIGHTS / f"{name}-int8.safetensors"
+
+
+def _timm_hub_id(name: str) -> str:
+    import timm
+
+    with suppress(RuntimeError, AssertionError):  # how timm says that it has no such name or tag
+        if (found := timm.models.get_pretrained_cfg(name)) and found.hf_hub_id and _HUB_ID.fullmatch(found.hf_hub_id):
+            return found.hf_hub_id
+    raise InputError(
+        f"There is no encoder {name!r}. Choose one of {', '.join(ENCODERS | PUBLISHED)}, or give a timm name, a "
+        "Hugging Face id or a folder."
+    )

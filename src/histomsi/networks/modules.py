@@ -1,7 +1,7 @@
 """The PyTorch modules behind the encoders and the tissue filter. Both take uint8 tiles (n, height, width, 3)."""
 
 import hashlib
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import timm
@@ -11,6 +11,7 @@ from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from histomsi.errors import InputError
 from histomsi.networks.encoders import WEIGHTS, Checkpoint, Encoder
+from histomsi.networks.weight_files import SAFETENSORS, fetch
 from histomsi.slides.layout import TILE_PX
 
 TAIL_BLOCKS = 2
@@ -22,17 +23,24 @@ class TileEncoder(torch.nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, backbone: Any) -> None:
+    def __init__(self, backbone: Any, pixels: int | None = None) -> None:
         super().__init__()
         self.backbone = backbone
-        self.register_buffer("mean", 255 * torch.tensor(IMAGENET_DEFAULT_MEAN).view(3, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(IMAGENET_DEFAULT_STD).view(3, 1, 1))
+        self.pixels = pixels  # for a network that takes only one size
+        self.set_colours(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+
+    def set_colours(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.register_buffer("mean", 255 * torch.tensor(mean, dtype=torch.float32).view(3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(std, dtype=torch.float32).view(3, 1, 1))
 
     def forward(self, tiles: torch.Tensor) -> torch.Tensor:
         return self.tail(self.trunk(tiles))
 
     def normalised(self, tiles: torch.Tensor) -> torch.Tensor:
-        return (tiles.permute(0, 3, 1, 2).float() - self.mean) / self.std
+        values = (tiles.permute(0, 3, 1, 2).float() - self.mean) / self.std
+        if self.pixels in {None, TILE_PX}:
+            return values
+        return torch.nn.functional.interpolate(values, size=self.pixels, mode="bilinear")
 
     def trunk(self, tiles: torch.Tensor) -> torch.Tensor:
         return self.backbone(self.normalised(tiles))
@@ -81,11 +89,14 @@ class TransformerEncoder(TileEncoder):
             after[done + 1] = net.blocks[done](after[done])
         if not self.blocks:
             return net.forward_head(net.norm(after[len(net.blocks)]))
-        outputs = [net.norm(after[block]) for block in self.blocks]
-        return torch.cat([part for t in outputs for part in (t[:, 0], t[:, net.num_prefix_tokens :].mean(1))], dim=1)
+        return torch.cat([class_and_mean(net.norm(after[b]), net.num_prefix_tokens) for b in self.blocks], dim=1)
 
     def tail_parameters(self) -> list[torch.nn.Parameter]:
         return list(self.backbone.blocks[self.trunk_blocks :].parameters())
+
+
+def class_and_mean(tokens: torch.Tensor, prefix_tokens: int) -> torch.Tensor:
+    return torch.cat([tokens[:, 0], tokens[:, prefix_tokens:].mean(1)], dim=1)
 
 
 def build_encoder(encoder: Encoder, pixels: int = TILE_PX) -> TileEncoder:
@@ -111,7 +122,7 @@ class QuarterEncoder(torch.nn.Module):
 
 
 def load_backbone(checkpoint: Checkpoint) -> Any:
-    path = _download(checkpoint.source) if "/" in checkpoint.source else WEIGHTS / checkpoint.source
+    path = fetch(checkpoint.source, [SAFETENSORS]) if "/" in checkpoint.source else WEIGHTS / checkpoint.source
     with path.open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != checkpoint.sha256:
             raise InputError(f"The weights in {path} aren't the expected ones. Delete the file, or reinstall histomsi.")
@@ -120,23 +131,3 @@ def load_backbone(checkpoint: Checkpoint) -> Any:
     backbone = timm.create_model(checkpoint.architecture, num_classes=0, **size)
     backbone.load_state_dict(weights)
     return backbone
-
-
-def _download(hub_id: str) -> Path:
-    import huggingface_hub
-
-    # Otherwise the request tells the hub which libraries are installed.
-    before, huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = (
-        huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY,
-        True,
-    )
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(hub_id, "model.safetensors")
-        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(hub_id, "model.safetensors"))
-    except OSError as error:
-        raise InputError(
-            f"{hub_id} couldn't be downloaded from huggingface.co. Connect once, or use the encoder dinov2-small, "
-            "which ships with histomsi."
-        ) from error
-    finally:
-        huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = before

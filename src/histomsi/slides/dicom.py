@@ -6,13 +6,15 @@ from collections import defaultdict
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from histomsi.errors import RegionError
-from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels, Level, padded_with_white
+from histomsi.slides.pyramid import DamagedPixels, Level, padded_with_white
 from histomsi.slides.quality import require_rgb
 
+_COPY_SERIES = "Copy the slide again, with all the files of its series in one folder"
 _NO_REAL_SUFFIX = re.compile(r"(\.\d+)?")  # archives name files by a number, or by a dotted UID
 
 for _library in ("wsidicom", "pydicom"):  # their warnings about damaged files would only repeat ours
@@ -52,17 +54,24 @@ def _series_in(folder: Path) -> dict[tuple[str, str], list[Path]]:
 @lru_cache(maxsize=64)
 def _read_series(folder: Path, modified: int) -> dict[tuple[str, str], list[Path]]:
     """By each series' UID and the identifier of its glass."""
-    import pydicom
-
     found = defaultdict(list)
     for file in filter(is_dicom, sorted(folder.glob("[!.]*"))):
         with suppress(Exception):  # a file with no readable header is a slide by itself, and is refused as one
-            tags = pydicom.dcmread(
-                file, stop_before_pixels=True, specific_tags=["SeriesInstanceUID", "ContainerIdentifier"]
-            )
+            tags = _tags(file, "SeriesInstanceUID", "ContainerIdentifier")
             uid, container = str(tags.SeriesInstanceUID), str(tags.get("ContainerIdentifier") or "")
             found[_as_name(uid), _as_name(container)].append(file)
     return dict(found)
+
+
+def _tags(file: Path, *names: str) -> Any:
+    import pydicom
+
+    return pydicom.dcmread(file, stop_before_pixels=True, specific_tags=list(names))
+
+
+def _finest_width(files: list[Path]) -> int:
+    headers = (_tags(file, "ImageType", "TotalPixelMatrixColumns") for file in files)
+    return max(tags.TotalPixelMatrixColumns for tags in headers if "VOLUME" in tags.get("ImageType", ()))
 
 
 def _as_name(text: str) -> str:
@@ -76,20 +85,19 @@ class DicomPyramid:
         from wsidicom import WsiDicom
 
         try:
-            self._slide = WsiDicom.open(series_of(path))
+            self._slide = WsiDicom.open(files := series_of(path))
         except Exception as error:  # a malformed file can make it raise anything
-            raise RegionError(
-                "unreadable or truncated file: no whole-slide image in this DICOM series",
-                f"{COPY_AGAIN}, with all the files of its series in one folder",
-            ) from error
+            raise RegionError("unreadable or truncated DICOM series, or no slide in it", _COPY_SERIES) from error
         self._levels = list(self._slide.levels)
         full = self._levels[0]
-        self.levels = [Level(*level.size.to_tuple(), 2.0 ** (level.level - full.level)) for level in self._levels]
+        self.levels = [Level(own.size.width, own.size.height, 2.0 ** (own.level - full.level)) for own in self._levels]
         self.mpp = (full.mpp.width, full.mpp.height) if full.mpp else None
         self.bounds = (0, 0, full.size.width, full.size.height)
         pixels = full.default_instance.image_data
         try:
             require_rgb(pixels.samples_per_pixel == 3, pixels.bits)
+            if full.size.width < _finest_width(files):  # the library passes over a file that it can't open
+                raise RegionError("unreadable or truncated DICOM series: its finest level is lost", _COPY_SERIES)
         except RegionError:
             self.close()
             raise

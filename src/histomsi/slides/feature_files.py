@@ -189,7 +189,7 @@ def _read_own(file: Any) -> Features:
     features = Features(layout, file["feats"][()], extras["tiles"], extras["fingerprints"], extras.get("tissue"))
     if len(features.values) != len(features.tiles):
         raise RegionError("a feature file whose rows were changed", EMBED_AGAIN)
-    made_by = {name: header.get(name) for name in ("stain", "identity", "precision")}
+    made_by: dict[str, Any] = {name: header.get(name) for name in ("stain", "identity", "precision")}
     quality = header["quality"] and Quality(**header["quality"])
     return replace(features, quality=quality, encoder=file.attrs["extractor"], **made_by)
 

@@ -17,6 +17,7 @@ from histomsi.errors import RegionError
 
 EXTRACT_AGAIN = "Extract its features again, or give the slide itself"
 MAX_VALUES = 2_000_000_000
+MAX_FIELD_UM = 100_000
 STAMP_PX, STAMP_UM = 224, 256.0
 TRIDENT_PX = 256
 UM_PER_PX_AT_1X = 10  # nominal: 20x stands for 0.5 µm/px, whatever the scanner's own
@@ -32,6 +33,10 @@ class Description:
     encoder: str
     field_um: float | None = None
     um_per_unit: float | None = None  # of the coordinates
+
+    def __post_init__(self) -> None:
+        if self.field_um is not None and not 0 < self.field_um < MAX_FIELD_UM:
+            raise RegionError(f"absurd scale: the file says that a tile is {self.field_um:g} µm wide", EXTRACT_AGAIN)
 
 
 def describe_hdf5(file: Any, path: Path) -> Description:
@@ -85,7 +90,8 @@ def read_array_file(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     # TRIDENT pickles a NumPy array. These build one of numbers, and can run nothing else.
     rebuild = np.empty(0).__reduce__()[0]
     numbers = [type(np.dtype(code)) for code in ("f2", "f4", "f8", "i4", "i8")]
-    allowed: list[Any] = [rebuild, (rebuild, "numpy.core.multiarray._reconstruct"), np.ndarray, np.dtype, *numbers]
+    allowed: list[Any] = [rebuild, (rebuild, "numpy.core.multiarray._reconstruct"), np.ndarray, np.dtype, bytes]
+    allowed += numbers
     with _UNPICKLING, torch.serialization.safe_globals(allowed):  # the list is the whole process's
         stored = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(stored, Mapping):

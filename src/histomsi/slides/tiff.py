@@ -2,6 +2,7 @@
 
 import logging
 import struct
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ CACHE_PIXELS = 16_000_000
 MAX_SEGMENT_PIXELS = 100_000_000
 OME_UNITS_UM = {"µm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
 IMAGEJ_MICRONS = {"micron", "microns", "um", "µm", "\\u00B5m"}
+JPEG, JPEG_2000 = 7, {33003, 33004, 33005, 34712}
 SCENE_SHARE = 0.1  # of the largest image's pixels: a label or a photograph of the glass has fewer
 
 # Its warnings about damaged files would only repeat ours.
@@ -45,6 +47,7 @@ class TiffPyramid:
         self.bounds = (0, 0, full.imagewidth, full.imagelength)
         self._file.filehandle.set_lock(True)
         self._mapped = _memory_map(path, full) if len(self._planes[0]) == 1 and _is_raw(full) else None
+        self._is_ycbcr = full.compression in JPEG_2000 and full.shaped[-1] == 3 and self._looks_like_ycbcr(full)
         self._segment = lru_cache(max(CACHE_PIXELS // int(np.prod(_segment_shape(full))), 1))(self._decode)
 
     def read(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
@@ -78,16 +81,31 @@ class TiffPyramid:
                     return None
                 planes.append(self._decode_plane(plane, index))
         pixels = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
-        if _is_ycbcr_jpeg2000(page):
+        if self._is_ycbcr:
             return np.asarray(Image.frombytes("YCbCr", pixels.shape[1::-1], pixels.tobytes()).convert("RGB"))
         return _as_rgb(pixels)
+
+    def _looks_like_ycbcr(self, page: Any) -> bool:
+        """libvips and Aperio store YCbCr under the tags with which Bio-Formats stores RGB, so the pixels must tell.
+
+        In H&E, green varies more than red does. Blue chroma stays near its middle, and varies far less than luma.
+        """
+        sample = []
+        for index in np.argsort(page.databytecounts)[::-1][:8].tolist():  # the tiles with the most in them
+            with suppress(DamagedPixels):
+                if page.databytecounts[index]:
+                    sample.append(self._decode_plane(page, index)[::4, ::4].reshape(-1, 3))
+        if not sample:
+            return False
+        first, second, _ = np.concatenate(sample).T.astype(float)
+        return bool(abs(np.median(second) - 128) < 40 and second.std() < 0.7 * first.std() + 1)
 
     def _decode_plane(self, plane: Any, index: int) -> np.ndarray:
         with self._file.filehandle.lock:
             self._file.filehandle.seek(plane.dataoffsets[index])
             stored = self._file.filehandle.read(plane.databytecounts[index])
         # The JPEG decoder would paint the lost part of a tile grey without a word.
-        if plane.compression == tifffile.COMPRESSION.JPEG and b"\xff\xd9" not in stored:
+        if plane.compression == JPEG and b"\xff\xd9" not in stored:
             raise DamagedPixels("a JPEG tile has no end")
         try:
             return plane.decode(stored, index, jpegtables=plane.jpegtables)[0][0]
@@ -97,12 +115,6 @@ class TiffPyramid:
 
 def _as_rgb(pixels: np.ndarray) -> np.ndarray:
     return on_white(Image.fromarray(pixels)) if pixels.shape[2] == 4 else pixels
-
-
-def _is_ycbcr_jpeg2000(page: Any) -> bool:
-    return page.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC or (
-        page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.compression in tifffile.TIFF.IMAGE_COMPRESSIONS - {6, 7}
-    )
 
 
 def _is_raw(page: Any) -> bool:
@@ -121,11 +133,7 @@ def _pyramid_pages(file: tifffile.TiffFile) -> list[list[Any]]:
         raise RegionError("truncated file: it ends before its pixels do", COPY_AGAIN)
     largest = max(stacks, key=lambda planes: planes[0].imagewidth * planes[0].imagelength)
     full = largest[0]
-    decodes_to_rgb = (
-        full.photometric == tifffile.PHOTOMETRIC.RGB
-        or full.compression == tifffile.COMPRESSION.JPEG
-        or _is_ycbcr_jpeg2000(full)
-    )
+    decodes_to_rgb = full.photometric == tifffile.PHOTOMETRIC.RGB or full.compression in JPEG_2000 | {JPEG}
     is_bytes = full.dtype == np.uint8
     require_rgb(
         (len(largest) == 3 and is_bytes) or (full.samplesperpixel in {3, 4} and decodes_to_rgb),

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 from histomsi.arrays import Arrays, digest
 from histomsi.errors import RegionError
 from histomsi.files import write_bytes
-from histomsi.networks.encoders import find_encoder
+from histomsi.networks.encoders import encoder_name, find_encoder
 from histomsi.reports.pictures import mask_picture
+from histomsi.runtime.runner import Runner
 from histomsi.settings import validated
 from histomsi.slides.bags import RegionTiles
 from histomsi.slides.cut_tiles import write_tiles
@@ -54,7 +55,7 @@ def embed(
     inputs: Inputs, out: str | Path, *, encoder: str, field_um: Fields = None, **options: Unpack[SlideOptions]
 ) -> Export:
     """Write each slide's tile features to `out/<slide>.h5`; with several fields, to `out/<field>um/<slide>.h5`."""
-    find_encoder(encoder)
+    encoder = encoder_name(encoder)
     fields = _fields(field_um)
 
     def place(folder: Path, name: str, field: float) -> Path:
@@ -134,7 +135,9 @@ def _write_tiles(extractor: Extractor, tiles: RegionTiles, folder: Path) -> None
 
 def _write_features(extractor: Extractor, tiles: RegionTiles, path: Path) -> None:
     extractor.embed(tiles)
-    made_by = extractor.preprocessing.encoder, extractor.preprocessing.stain
+    name, runner = extractor.preprocessing.encoder, extractor.encoder()
+    assert isinstance(runner, Runner)
+    made_by = name, extractor.preprocessing.stain, find_encoder(name).identity, runner.precision
     features = Features(
         tiles.layout, tiles.features(), tiles.kept, tiles.fingerprints, tiles.tissue, tiles.quality, *made_by
     )
