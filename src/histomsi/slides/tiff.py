@@ -88,7 +88,7 @@ class TiffPyramid:
     def _looks_like_ycbcr(self, page: Any) -> bool:
         """libvips and Aperio store YCbCr under the tags with which Bio-Formats stores RGB, so the pixels must tell.
 
-        In H&E, green varies more than red does. Blue chroma stays near its middle, and varies far less than luma.
+        Where tissue is darker, green falls as red does. Blue chroma stays near its middle, and doesn't follow luma.
         """
         sample = []
         for index in np.argsort(page.databytecounts)[::-1][:8].tolist():  # the tiles with the most in them
@@ -98,7 +98,8 @@ class TiffPyramid:
         if not sample:
             return False
         first, second, _ = np.concatenate(sample).T.astype(float)
-        return bool(abs(np.median(second) - 128) < 40 and second.std() < 0.7 * first.std() + 1)
+        (variance, covariance), _ = np.cov(first, second)
+        return bool(abs(np.median(second) - 128) < 64 and covariance < 0.25 * variance + 1)
 
     def _decode_plane(self, plane: Any, index: int) -> np.ndarray:
         with self._file.filehandle.lock:
