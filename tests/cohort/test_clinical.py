@@ -80,6 +80,8 @@ def test_slide_owners(read):
     owners = table.slide_owners(["s.1", "s.2", "s", "u\u0308 3.ome", "d", "e", "other"])
     assert owners == {"s.1": "A", "s.2": "B", "u\u0308 3.ome": "C", "d": "D", "e": "D"}
     assert read("patient,msi\nA,MSS\n").slide_owners(["A"]) == {}
+    numbered = read("case_id,slide_id\nA,2001.0\nB,7.0\nC,7\n")
+    assert numbered.slide_owners(["2001", "7", "7.0", "02001"]) == {"2001": "A", "7": "C", "7.0": "B"}
 
 
 @pytest.mark.parametrize("owner, message", [("B", r"'A' \(line 2\), 'B' \(line 3\)"), ("", "no patient on line 3")])

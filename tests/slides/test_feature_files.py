@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from histomsi.errors import InputError, RegionError
 from histomsi.slides.feature_files import FeatureSource
+from histomsi.slides.layout import spread_out
 from histomsi.slides.regions import find_regions
 from histomsi.slides.sources import Reading
 
 VALUES = np.random.default_rng(0).normal(size=(7, 16)).astype(np.float16).astype(np.float32)
+ORDER = spread_out(7)
 # The name, the stated fields, and whether there are coordinates.
 EXPECTED = {
     tools.stamp: ("stamp:virchow2", [256], True),
@@ -46,10 +48,10 @@ def test_a_tools_folder_gives_each_slide_once(tmp_path, save):
     field_um = [*fields, 200][0]
     features = first.source.read(field_um)
     assert (features.encoder, features.stain, features.layout.geometry) == (encoder, "none", None)
-    assert np.array_equal(features.values, VALUES)
-    assert np.array_equal(features.fingerprints, FeatureSource.of_array(VALUES).read(256).fingerprints)
+    assert np.array_equal(features.values, VALUES[ORDER])
+    assert np.array_equal(features.fingerprints, FeatureSource.of_array(VALUES).read(256).fingerprints[ORDER])
     corners = tools.grid(7, field_um) if has_coords else np.full((7, 2), np.nan)
-    assert np.allclose(features.layout.corners, corners, equal_nan=True)
+    assert np.allclose(features.layout.corners, corners[ORDER], equal_nan=True)
     if fields:
         with pytest.raises(RegionError, match=f"{field_um} µm tiles, where 112"):
             first.source.read(112)
@@ -93,12 +95,14 @@ def test_the_real_stamp_file_of_2023(shared_data):
     features = region.source.read(256)
     assert (features.encoder, features.values.shape) == ("stamp:xiyuewang-ctranspath-7c998680", (1896, 768))
     assert region.source.fields() == [256]
-    assert features.layout.corners[:2] == pytest.approx(np.array([[0, 256], [0, 512]]))
+    corners = features.layout.corners
+    assert min(corners.round().tolist()) == [0, 256]
+    assert (np.ptp(corners[:50], axis=0) > 0.8 * np.ptp(corners, axis=0)).all()  # any first few are spread out
 
 
 def test_augmented_copies_are_no_tiles(tmp_path):
     path = tools.save_h5(tmp_path / "a.h5", feats=VALUES, coords=tools.grid(7, 224), augmented=np.arange(7) > 3)
-    assert np.array_equal(read(path).values, VALUES[:4])
+    assert np.array_equal(read(path).values, VALUES[spread_out(4)])
 
 
 def test_rows_and_coordinates_must_agree(tmp_path):
@@ -112,7 +116,7 @@ def test_a_pt_file_may_be_a_dictionary_but_runs_no_code(tmp_path):
             return type(tmp_path).touch, (tmp_path / "ran",)
 
     content = {"features": torch.tensor(VALUES).bfloat16()[None], "coords": torch.tensor(tools.grid(7, 9))}
-    assert np.allclose(read(tools.save_pt(tmp_path / "a.pt", content)).values, VALUES, atol=0.02)
+    assert np.allclose(read(tools.save_pt(tmp_path / "a.pt", content)).values, VALUES[ORDER], atol=0.02)
     with pytest.raises(RegionError, match="no features"):
         read(tools.save_pt(tmp_path / "a.pt", {"fc.weight": torch.zeros(2, 16)}))
     np.save(tmp_path / "a.npy", np.array([Touches()]))

@@ -78,7 +78,9 @@ def _slide_keys(name: str) -> list[tuple[int, str]]:
     """From the strictest spelling to the loosest."""
     last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
     stem = _FILE_SUFFIXES.sub("", last)
-    return [(index, key) for index, key in enumerate([stem, _caseless(stem), tcga_slide(last)]) if key]
+    # pandas writes a column of numbers that has a gap as 2001.0.
+    number = stem.removesuffix(".0") if re.fullmatch(r"\d+(\.0)?", stem) else None
+    return [(index, key) for index, key in enumerate([stem, _caseless(stem), tcga_slide(last), number]) if key]
 
 
 def _folders(name: str) -> list[str]:

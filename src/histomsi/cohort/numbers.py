@@ -16,6 +16,7 @@ def _notation(decimal: str, group: str) -> re.Pattern[str]:
 
 _NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}
 _PLAIN_SIGNS = str.maketrans("−–\u00a0\u202f\u2009", "--   ")
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # as East Asian keyboards type them
 
 
 def parse_numbers(series: pd.Series, *, lenient: bool = False) -> pd.Series:
@@ -23,6 +24,7 @@ def parse_numbers(series: pd.Series, *, lenient: bool = False) -> pd.Series:
 
     1,234 is read by the decimal mark of the column's other values, and is an error if they don't settle it.
     """
+    series = series.map(lambda text: text if text.isascii() else text.translate(_FULL_WIDTH))
     readings = {text: _readings(text) for text in series.unique().tolist()}
     marks = {mark for by_mark in readings.values() if len(by_mark) == 1 for mark in by_mark}
     numbers = {}
@@ -50,6 +52,7 @@ def is_number(text: str) -> bool:
 
 def _readings(text: str) -> dict[str, float]:
     """The value under each decimal mark that can explain the text."""
+    text = text.translate(_FULL_WIDTH)
     digits = text.translate(_PLAIN_SIGNS).removesuffix("%").strip()
     readings = {}
     for mark, notation in _NOTATIONS.items():

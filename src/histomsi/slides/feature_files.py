@@ -16,7 +16,7 @@ from histomsi import __version__
 from histomsi.arrays import Arrays
 from histomsi.errors import RegionError
 from histomsi.files import atomic
-from histomsi.slides.layout import EXPORT_FORMAT, TILE_PX, Layout, require_known_format
+from histomsi.slides.layout import EXPORT_FORMAT, TILE_PX, Layout, require_known_format, spread_out
 from histomsi.slides.other_tools import (
     EXTRACT_AGAIN,
     Description,
@@ -141,14 +141,17 @@ class _FeatureFile:
         if not stored.size:
             raise RegionError("no tiles in its feature file", "Check that the tool found tissue on the slide")
         values = _as_rows(stored)
-        layout = Layout.unplaced(field_um, len(values))
+        corners = Layout.unplaced(field_um, len(values)).corners
         if coords is not None and stored.ndim > 1:  # a slide's one pooled vector comes with all its tiles' places
             if coords.shape[:1] != values.shape[:1]:
                 raise RegionError(f"{len(values)} rows of features for {len(coords)} tiles", EXTRACT_AGAIN)
-            layout = Layout(field_um, corners_um(coords[:, :2].astype(float), self.description, field_um))
+            corners = corners_um(coords[:, :2].astype(float), self.description, field_um)
+        # The tools' rows run along the slide, and any first few of ours must be spread over it.
+        rows = np.arange(len(values))
+        order = spread_out(len(values))
+        values, layout = values[order], Layout(field_um, corners[order])
         if self._fingerprints is None:
             self._fingerprints = _row_fingerprints(values)
-        rows = np.arange(len(values))
         return Features(layout, values, rows, self._fingerprints, encoder=self.description.encoder, stain="none")
 
 

@@ -75,8 +75,11 @@ def even_order(cells: np.ndarray, seed: int = 0) -> np.ndarray:
     by the golden ratio, which never leaves a large gap.
     """
     z_curve = sum((((cells >> bit) & 1) @ [1, 2]) << (2 * bit) for bit in range(16))
-    turns = (np.arange(len(cells)) * GOLDEN_RATIO + np.random.default_rng(seed).random()) % 1
-    return np.argsort(z_curve)[np.argsort(turns)]
+    return np.argsort(z_curve)[spread_out(len(cells), seed)]
+
+
+def spread_out(count: int, seed: int = 0) -> np.ndarray:
+    return np.argsort((np.arange(count) * GOLDEN_RATIO + np.random.default_rng(seed).random()) % 1)
 
 
 def share_per_tile(mask: np.ndarray, tile_px: float) -> np.ndarray:
