@@ -241,7 +241,7 @@ def test_an_encoder_has_one_name(tmp_path, monkeypatch):
     }
     for given, name in spellings.items():
         assert encoder_name(given) == encoder_name(name) == name
-    for wrong in ("virchow3", "resnet50.nothing", "", "./absent", "a/b/c"):
+    for wrong in ("virchow3", "resnet50.nothing", "", "./absent", "a/b/c", "a/b.git", "a/" + "b" * 97):
         with pytest.raises(InputError, match="Choose one of"):
             find_encoder(wrong)
     with pytest.raises(InputError, match="feature files as INPUT"):

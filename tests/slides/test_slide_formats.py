@@ -222,6 +222,11 @@ class TestPlainImages:
         assert names(tmp_path) == ["P1", "P2", "P3"]
         assert names(tmp_path / "box thumbnail.png") == ["box thumbnail"]
 
+    def test_a_large_image_among_tiles_is_their_picture(self, tmp_path):
+        for index in range(5):
+            save_plain(tmp_path / f"20x_256px/P1/{index}.png", np.zeros((8, 8 if index else 2100, 3), np.uint8))
+        assert names(tmp_path) == ["P1"]
+
     def test_the_limit_is_ours_and_not_pillows(self, tmp_path, monkeypatch):
         path = save_plain(tmp_path / "a.png", section(8, 1))
         monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10_000)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from histomsi.networks.modules import TileEncoder
 
 WEIGHTS = Path(__file__).parents[1] / "weights"
-_HUB_ID = re.compile(r"(?:hf[-_]hub:)?(\w+(?:[.-]\w+)*/\w+(?:[.-]\w+)*)", re.ASCII)
+_HUB_ID = re.compile(r"(?:hf[-_]hub:)?(\w+(?:[.-]\w+)*/(?=.{1,96}$)\w+(?:[.-]\w+)*)(?<!\.git)", re.ASCII)
 _OTHER_TOOL = re.compile(r"(stamp|trident|clam|npy):.*")
 
 

@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from histomsi.errors import RegionError
 from histomsi.slides.pyramid import DamagedPixels, Level, padded_with_white
 from histomsi.slides.quality import require_rgb
 
+SUFFIXES = {".dcm", ".dicom"}
 _COPY_SERIES = "Copy the slide again, with all the files of its series in one folder"
 _NO_REAL_SUFFIX = re.compile(r"(\.\d+)?")  # archives name files by a number, or by a dotted UID
 
@@ -22,7 +24,7 @@ for _library in ("wsidicom", "pydicom"):  # their warnings about damaged files w
 
 
 def is_dicom(file: Path) -> bool:
-    if file.suffix.lower() in {".dcm", ".dicom"}:
+    if file.suffix.lower() in SUFFIXES:
         return True
     if _NO_REAL_SUFFIX.fullmatch(file.suffix) and file.name != "DICOMDIR" and file.is_file():
         with suppress(OSError), file.open("rb") as stream:
@@ -30,37 +32,48 @@ def is_dicom(file: Path) -> bool:
     return False
 
 
+@dataclass(frozen=True)
+class _Series:
+    files: list[Path]
+    name: str
+    is_alone: bool  # in its folder
+
+
 def series_of(file: Path) -> list[Path]:
     """The files of its series, which lie in its folder."""
-    return next((files for files in _series_in(file.parent).values() if file in files), [file])
+    return _series(file).files
 
 
 def series_name(file: Path, *, beside_slides: bool) -> str | None:
     """What to call a file's series, or None if it has its folder to itself and so goes by the folder's name."""
-    found = _series_in(file.parent)
-    own = next((key for key, files in found.items() if file in files), None)
-    if own and len(found) == 1 and not beside_slides:
-        return None
-    if own is None or len(found[own]) == 1:
-        return file.stem if file.suffix.lower() in {".dcm", ".dicom"} else file.name
-    uid, container = own
-    return container if container and sum(other == container for _, other in found) == 1 else uid
+    series = _series(file)
+    return None if series.is_alone and not beside_slides else series.name
 
 
-def _series_in(folder: Path) -> dict[tuple[str, str], list[Path]]:
-    return _read_series(folder, folder.stat().st_mtime_ns)
+def _series(file: Path) -> _Series:
+    """A file with no readable header is a slide by itself, and is refused as one."""
+    return _series_in(file.parent, file.parent.stat().st_mtime_ns).get(file) or _Series([file], _stem(file), False)
 
 
 @lru_cache(maxsize=64)
-def _read_series(folder: Path, modified: int) -> dict[tuple[str, str], list[Path]]:
-    """By each series' UID and the identifier of its glass."""
-    found = defaultdict(list)
+def _series_in(folder: Path, modified: int) -> dict[Path, _Series]:
+    by_uid, glasses = defaultdict(list), {}
     for file in filter(is_dicom, sorted(folder.glob("[!.]*"))):
-        with suppress(Exception):  # a file with no readable header is a slide by itself, and is refused as one
+        with suppress(Exception):  # a malformed file can make it raise anything
             tags = _tags(file, "SeriesInstanceUID", "ContainerIdentifier")
-            uid, container = str(tags.SeriesInstanceUID), str(tags.get("ContainerIdentifier") or "")
-            found[_as_name(uid), _as_name(container)].append(file)
-    return dict(found)
+            uid = str(tags.SeriesInstanceUID)
+            glasses[uid] = _as_name(str(tags.get("ContainerIdentifier") or ""))
+            by_uid[uid].append(file)
+    counts, found = Counter(glasses.values()), {}
+    for uid, files in by_uid.items():
+        glass = glasses[uid] if counts[glasses[uid]] == 1 else ""
+        name = _stem(files[0]) if len(files) == 1 else glass or _as_name(uid)
+        found |= dict.fromkeys(files, _Series(files, name, len(by_uid) == 1))
+    return found
+
+
+def _stem(file: Path) -> str:
+    return file.stem if file.suffix.lower() in SUFFIXES else file.name
 
 
 def _tags(file: Path, *names: str) -> Any:

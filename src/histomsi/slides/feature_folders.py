@@ -17,7 +17,7 @@ _PICTURE_FOLDER = re.compile(r"thumbnails|contours|visuali[sz]ation|masks|stitch
 
 
 def holds_tools_pictures(folder: Path) -> bool:
-    return bool(_PICTURE_FOLDER.fullmatch(folder.name)) or any(map(TRIDENT_TILES.fullmatch, folder.parts[-3:]))
+    return bool(_PICTURE_FOLDER.fullmatch(folder.name))
 
 
 def is_patch_file(file: Path) -> bool:

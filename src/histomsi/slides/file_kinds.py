@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -54,23 +54,26 @@ _PICTURE_WORD = re.compile(r"(?<![a-z])(thumb(nail)?|label|macro|overview|previe
 def kinds_in_folder(files: Sequence[Path], named: Collection[Path]) -> dict[Path, Kind]:
     """The kind of each file that matters. The `named` ones were given one by one, so none of them is passed over."""
     kinds = _own_kinds(files, named)
-    folder = files[0].parent
-    images = [file for file in kinds if file.suffix.lower() in IMAGE_SUFFIXES]
-    has_split_slide = any(file.suffix.lower() in SPLIT_SLIDE_SUFFIXES for file in files)
-    if has_split_slide or (folder not in named and holds_tools_pictures(folder)):
-        return kinds | {file: "picture" for file, kind in kinds.items() if kind == "tile" and file not in named}
-
+    if any(file.suffix.lower() in SPLIT_SLIDE_SUFFIXES for file in files) or (
+        files[0].parent not in named and holds_tools_pictures(files[0].parent)
+    ):
+        return _as_pictures(kinds, kinds, named)
     # An array may be a tile's mask, so beside pixels it counts only if it was named.
     if not {"slide", "dicom", "tile"}.isdisjoint(kinds.values()):
         kinds = {f: kind for f, kind in kinds.items() if f in named or f.suffix.lower() not in ARRAY_SUFFIXES}
-    stems = {file.stem for file, kind in kinds.items() if kind in {"slide", "features"}}
-    for image in _large_images(images):
-        is_picture = _PICTURE_WORD.search(image.stem) or not stems.isdisjoint(_beginnings(image.name))
+    images = [file for file in kinds if file.suffix.lower() in IMAGE_SUFFIXES]
+    featured = {file.stem for file, kind in kinds.items() if kind == "features"}
+    kinds = _as_pictures(kinds, (image for image in images if image.stem in featured), named)
+
+    stems = featured | {file.stem for file, kind in kinds.items() if kind == "slide"}
+    large = _large_images(images)
+    is_among_tiles = sum(not _PICTURE_WORD.search(image.stem) for image in images) > 3 * len(large)
+    for image in large:
+        is_picture = is_among_tiles or _PICTURE_WORD.search(image.stem) or stems.intersection(_beginnings(image.name))
         kinds[image] = "picture" if is_picture and image not in named else "slide"
     counts = Counter(kinds.values())
-    if counts["tile"] <= MOST_PICTURES_PER_SLIDE * (counts["slide"] + counts["features"] + bool(counts["dicom"])):
-        kinds |= {file: "picture" for file, kind in kinds.items() if kind == "tile" and file not in named}
-    return kinds
+    is_among_slides = counts["tile"] <= MOST_PICTURES_PER_SLIDE * (counts["slide"] + bool(counts["dicom"]))
+    return _as_pictures(kinds, kinds, named) if is_among_slides else kinds
 
 
 def companions(slide: Path) -> list[Path]:
@@ -105,6 +108,10 @@ def _own_kinds(files: Sequence[Path], named: Collection[Path]) -> dict[Path, Kin
     if sum(kind == "tile" and file.suffix.lower() in TIFF_SUFFIXES for file, kind in kinds.items()) > len(broken_tiffs):
         kinds |= dict.fromkeys(broken_tiffs, "tile")
     return kinds
+
+
+def _as_pictures(kinds: dict[Path, Kind], files: Iterable[Path], named: Collection[Path]) -> dict[Path, Kind]:
+    return kinds | {file: "picture" for file in files if kinds[file] == "tile" and file not in named}
 
 
 def _large_images(images: Sequence[Path]) -> list[Path]:
