@@ -64,7 +64,8 @@ def _series_in(folder: Path, modified: int) -> dict[Path, _Series]:
             uid = str(tags.SeriesInstanceUID)
             glasses[uid] = _as_name(str(tags.get("ContainerIdentifier") or ""))
             by_uid[uid].append(file)
-    counts, found = Counter(glasses.values()), {}
+    counts = Counter(glasses.values())
+    found: dict[Path, _Series] = {}
     for uid, files in by_uid.items():
         glass = glasses[uid] if counts[glasses[uid]] == 1 else ""
         name = _stem(files[0]) if len(files) == 1 else glass or _as_name(uid)
