@@ -1,10 +1,16 @@
-"""Feature files and their neighbours, laid out as STAMP, TRIDENT and CLAM write them."""
+"""Feature files and their neighbours, laid out as STAMP, TRIDENT and CLAM write them, and a model as timm does."""
+
+import json
 
 import h5py
 import numpy as np
+import timm
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 TRIDENT_TILES = "20x_256px_0px_overlap"
+TINY = {"embed_dim": 32, "depth": 3, "num_heads": 2}
 
 
 def grid(count, step):
@@ -23,8 +29,6 @@ def save_h5(path, attrs=None, **datasets):
 
 
 def save_pt(path, content):
-    import torch
-
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.save(content, path)
     return path
@@ -73,8 +77,6 @@ def trident_pt(root, name, values):
 
 
 def clam_pt(root, name, values):
-    import torch
-
     return save_pt(root / "pt_files" / f"{name}.pt", torch.from_numpy(values))
 
 
@@ -90,3 +92,15 @@ def npy(root, name, values):
     root.mkdir(parents=True, exist_ok=True)
     np.save(root / f"{name}.npy", values)
     return root / f"{name}.npy"
+
+
+def save_timm(folder, architecture="vit_tiny_patch16_224", seed=0, settings=TINY, **layers):
+    torch.manual_seed(seed)
+    model = timm.create_model(architecture, **settings, **layers).eval()
+    folder.mkdir(exist_ok=True)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    stated = {"mean": [0.7, 0.6, 0.7], "std": [0.2, 0.3, 0.2]}
+    (folder / "config.json").write_text(
+        json.dumps({"architecture": architecture, "model_args": settings, "pretrained_cfg": stated})
+    )
+    return model

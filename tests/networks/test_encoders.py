@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 from made_up import command
+from other_tools import TINY, save_timm
 from safetensors.torch import load_file, save_file
 
 import histomsi
@@ -21,7 +22,6 @@ from histomsi.slides.synthetic import probe_tiles
 TILES = torch.from_numpy(probe_tiles()[:1])
 SWIGLU = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU}
 WITH_ARCHITECTURE = [name for name, row in PUBLISHED.items() if row.architecture]
-TINY = {"embed_dim": 32, "depth": 3, "num_heads": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -32,18 +32,6 @@ def no_gradients():
 
 def normalised(mean, std):
     return ((TILES / 255 - torch.tensor(mean)) / torch.tensor(std)).permute(0, 3, 1, 2)
-
-
-def save_timm(folder, architecture="vit_tiny_patch16_224", seed=0, settings=TINY, **layers):
-    torch.manual_seed(seed)
-    model = timm.create_model(architecture, **settings, **layers).eval()
-    folder.mkdir(exist_ok=True)
-    save_file(model.state_dict(), folder / "model.safetensors")
-    stated = {"mean": [0.7, 0.6, 0.7], "std": [0.2, 0.3, 0.2]}
-    (folder / "config.json").write_text(
-        json.dumps({"architecture": architecture, "model_args": settings, "pretrained_cfg": stated})
-    )
-    return model
 
 
 def save_transformers(folder, kind, head="AutoModel", shard="1GB", **settings):

@@ -16,7 +16,7 @@ from histomsi.methods.predictor import Panel, Predictor
 from histomsi.methods.recipe import Recipe
 from histomsi.methods.recipe_files import changed, parse_recipe
 from histomsi.methods.recognition import FamiliarTissue, KnownPatients
-from histomsi.networks.encoders import ENCODERS, WEIGHTS
+from histomsi.networks.encoders import WEIGHTS, knows_encoder, require_same_encoder
 from histomsi.networks.tuned import tuned_network
 from histomsi.runtime.model_file import read_model_file, write_model_file
 from histomsi.runtime.network import Network
@@ -62,6 +62,7 @@ class Model(Panel):
         return f"m-{digest(fitted)[:12]} {self.card.recipe.stain} {'+'.join(self.card.recipe.keep)}"
 
     def network(self) -> Network:
+        require_same_encoder(self.card.recipe.encoder, self.card.encoder_identity)
         return tuned_network(self.card.recipe.encoder, self.tunings)
 
     def with_preprocessing(self, **changes: object) -> "Model":
@@ -99,8 +100,7 @@ class Model(Panel):
         except (ValidationError, InputError) as error:
             writer = contents.header["written_by"]
             raise InputError(f"{path} uses a method or setting of histomsi {writer}. Upgrade to open it.") from error
-        encoder = ENCODERS.get(card.recipe.encoder)
-        if card.encoder_identity and card.encoder_identity != (encoder and encoder.identity):
+        if card.encoder_identity and not knows_encoder(card.recipe.encoder, card.encoder_identity):
             raise InputError(f"{path} needs an encoder, {card.recipe.encoder}, that this histomsi lacks. Upgrade it.")
         scorer = resolve_name(card.recipe.scored_by)
         return cls(

@@ -8,7 +8,9 @@ from typing import Any, get_args
 
 from histomsi.errors import InputError
 from histomsi.methods.recipe import RECIPE_KINDS, Depth, Recipe
+from histomsi.networks.encoders import encoder_name
 from histomsi.settings import validated
+from histomsi.slides.other_tools import is_other_tools
 
 RECIPES = Path(__file__).with_name("recipes")
 DEFAULT_RECIPE = "linear"
@@ -33,7 +35,8 @@ class RecipeFile:
         settings = self.settings | dict(overrides)
         if (depth := str(settings.get("depth", "frozen"))) == "auto":
             depth = default_depth
-        return parse_recipe(self.settings | self.at_depth.get(depth, {}) | dict(overrides) | {"depth": depth})
+        recipe = parse_recipe(self.settings | self.at_depth.get(depth, {}) | dict(overrides) | {"depth": depth})
+        return recipe if is_other_tools(recipe.encoder) else changed(recipe, encoder=encoder_name(recipe.encoder))
 
     def departures(self, used: Recipe) -> dict[str, tuple[Any, Any]]:
         """For a paper's recipe, each setting that differs: the paper's value, and the one used."""

@@ -10,6 +10,7 @@ from histomsi.arrays import Arrays, digest
 from histomsi.errors import InputError
 from histomsi.networks.published import PUBLISHED, Facts, PublishedEncoder
 from histomsi.runtime.network import Network
+from histomsi.slides.other_tools import is_other_tools
 from histomsi.slides.synthetic import probe_tiles
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 WEIGHTS = Path(__file__).parents[1] / "weights"
 _HUB_ID = re.compile(r"(?:hf[-_]hub:)?(\w+(?:[.-]\w+)*/(?=.{1,96}$)\w+(?:[.-]\w+)*)(?<!\.git)", re.ASCII)
-_OTHER_TOOL = re.compile(r"(stamp|trident|clam|npy):.*")
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,14 @@ def encoder_name(given: str) -> str:
     hub_id = _HUB_ID.fullmatch(given)
     row, at, folder = given.partition("@")
     if at and row.lower() in PUBLISHED:
-        return f"{row.lower()}@{Path(folder).expanduser().resolve()}"
+        return f"{row.lower()}@{_absolute(Path(folder).expanduser())}"
     if given.lower() in rows and "/" not in given:
         return rows[given.lower()]
     if (path := Path(given).expanduser()).is_absolute() or (given and path.is_dir()):
-        return str(path.resolve())
+        return _absolute(path)
     if hub_id:
         return rows.get(hub_id[1].lower(), hub_id[1])
-    if _OTHER_TOOL.fullmatch(given):
+    if is_other_tools(given):
         raise InputError(f"{given} stands for features that another tool made. Give its feature files as INPUT.")
     return _timm_hub_id(given)
 
@@ -97,7 +97,14 @@ def find_encoder(name: str) -> Encoder | PublishedEncoder:
     return ENCODERS.get(name) or PublishedEncoder(name)
 
 
-def require_same_encoder(name: str, identity: str) -> None:
+def knows_encoder(name: str, identity: str) -> bool:
+    """Whether this release can build a model's encoder, as far as can be told without others' weights."""
+    if name in ENCODERS:
+        return ENCODERS[name].identity == identity
+    return name.partition("@")[0] in PUBLISHED or "/" in name or "\\" in name
+
+
+def require_same_encoder(name: str, identity: str | None) -> None:
     """Refuse weights other than those that a model was trained on. They are downloaded if they aren't here."""
     if find_encoder(name).identity != identity:
         raise InputError(
@@ -116,6 +123,10 @@ def encoder_network(name: str) -> Network:
 
 def activations_file(name: str) -> Path:
     return WEIGHTS / f"{name}-int8.safetensors"
+
+
+def _absolute(folder: Path) -> str:
+    return str(folder if folder.is_absolute() else folder.resolve())
 
 
 def _timm_hub_id(name: str) -> str:

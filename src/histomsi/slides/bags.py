@@ -41,6 +41,7 @@ class RegionTiles:
     stain_map: np.ndarray | None = None
     fingerprints: np.ndarray = field(default_factory=lambda: np.empty((0, 2), "<u8"))
     encoder: str | None = None
+    encoder_identity: str | None = None  # where a feature file gives it
     features: Callable[[], np.ndarray] = _no_features  # a row for each kept tile, read from disk when asked for
     views: list[View] = field(default_factory=list)
     other_fields: list["RegionTiles"] = field(default_factory=list)
@@ -52,6 +53,11 @@ class RegionTiles:
     @property
     def has_pixels(self) -> bool:
         return isinstance(self.region.source, TileSource)
+
+    def require_weights(self, identity: str | None) -> None:
+        """An encoder's name can stand for other weights on another day or machine."""
+        if identity and any(part.encoder_identity not in {None, identity} for part in self.all_fields):
+            raise RegionError(f"features from other weights of {self.encoder}", "Embed every slide with the same files")
 
     def pixels(self, index: int, *, normalised: bool = False) -> np.ndarray:
         assert isinstance(self.region.source, TileSource)

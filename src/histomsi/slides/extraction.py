@@ -16,6 +16,7 @@ from histomsi.slides.cut_tiles import TILE_AGAIN
 from histomsi.slides.feature_files import EMBED_AGAIN, FeatureSource, require_finite
 from histomsi.slides.fingerprints import tile_fingerprints
 from histomsi.slides.layout import TILE_PX, Layout
+from histomsi.slides.other_tools import is_other_tools
 from histomsi.slides.preprocessing import Preprocessing
 from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels
 from histomsi.slides.quality import Quality
@@ -236,10 +237,11 @@ class Extractor:
         wanted = self.preprocessing
         found = source.read(field_um)
         if found.encoder and (found.encoder, found.stain) != (wanted.encoder, wanted.stain):
-            raise RegionError(
-                f"features from {found.encoder} with --stain {found.stain}",
-                f"Embed with --encoder {wanted.encoder} --stain {wanted.stain}, or give the slide itself",
-            )
+            stain = "" if is_other_tools(found.encoder) else f" with --stain {found.stain}"
+            remedy = f"Embed with --encoder {wanted.encoder} --stain {wanted.stain}, or give the slide itself"
+            if is_other_tools(wanted.encoder):
+                remedy = f"Give features of {wanted.encoder}, made with the same tool and settings, and no --stain"
+            raise RegionError(f"features from {found.encoder}{stain}", remedy)
         if found.encoder and (wanted.fill_holes or wanted.cohort_stains):
             raise RegionError("features, where this model prepares its tiles in its own way", "Give the slide itself")
         if wanted.filters and found.layout.geometry and found.tissue is None:
@@ -248,6 +250,7 @@ class Extractor:
         self._keep(tiles, is_main=is_main)
         rows = np.isin(found.tiles, tiles.kept)
         tiles.encoder, tiles.fingerprints = found.encoder, found.fingerprints[rows]
+        tiles.encoder_identity = found.identity
         tiles.features = lambda: source.read(field_um).values[rows]
 
     def _entry(

@@ -39,6 +39,10 @@ class Description:
             raise RegionError(f"absurd scale: the file says that a tile is {self.field_um:g} µm wide", EXTRACT_AGAIN)
 
 
+def is_other_tools(encoder: str) -> bool:
+    return encoder.startswith(("stamp:", "trident:", "clam:", "npy:"))
+
+
 def describe_hdf5(file: Any, path: Path) -> Description:
     if "feats" in file or "patch_embeddings" in file:
         return _describe_stamp(file, path)

@@ -24,6 +24,7 @@ from histomsi.methods.predictor import Panel
 from histomsi.methods.recipe import LinearRecipe, Recipe
 from histomsi.methods.tile_features import TileFeatures
 from histomsi.methods.validation import Trainer
+from histomsi.networks.encoders import encoder_name
 from histomsi.progress import progress
 from histomsi.settings import several, validated
 from histomsi.slides.bags import Bag
@@ -73,7 +74,9 @@ def audit(
         if loaded and not loaded.card.recipe.reads_images:
             raise InputError("That model reads no images, so there is nothing of it to audit. Leave out --model.")
         inherited = loaded.card.recipe.model_dump(include=set(Preprocessing.model_fields)) if loaded else {}
-        asked = inherited | QUICK | asked_preprocessing(options) | ({"encoder": encoder} if encoder else {})
+        asked = (
+            inherited | QUICK | asked_preprocessing(options) | ({"encoder": encoder_name(encoder)} if encoder else {})
+        )
         recipe = validated(LinearRecipe, asked)
         folder = claim_folder(out, "audit")
         run = SlideRun(inputs, folder, slide_options(options), record)

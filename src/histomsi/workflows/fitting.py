@@ -25,7 +25,6 @@ from histomsi.methods.recipe import Recipe
 from histomsi.methods.recipe_files import RecipeFile
 from histomsi.methods.recognition import FamiliarTissue, KnownPatients
 from histomsi.methods.validation import Trainer
-from histomsi.networks.encoders import find_encoder
 from histomsi.networks.tissue_filter import TissueHead
 from histomsi.progress import progress
 from histomsi.reports.training import TrainingAccount, write_training_report
@@ -35,7 +34,7 @@ from histomsi.workflows.fold_plan import FoldPlan, Folds
 from histomsi.workflows.patients import Patients
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import SlideRun
-from histomsi.workflows.training_features import TrainingBags
+from histomsi.workflows.training_features import TrainingBags, encoder_identity
 
 CHECKPOINTS = ".histomsi-checkpoints"
 # What a tuned encoder's usual features are measured on.
@@ -197,8 +196,8 @@ def _card(
     fp32: bool,
 ) -> ModelCard:
     recipe, parts = final.trainer.recipe, [part for bag in final.trainer.cohort.bags for part in bag.parts]
-    is_ours = any(part.has_pixels or (part.encoder and ":" not in part.encoder) for part in parts)
-    if is_ours and not any(part.has_pixels for part in parts):
+    identity = encoder_identity(recipe, parts)
+    if identity and not any(part.has_pixels for part in parts):
         study.run.record.note(
             "Features can't be augmented. A model trained on the slides or tiles copes better with new stains."
         )
@@ -209,7 +208,7 @@ def _card(
         recipe_name=entry.file.name,
         paper=entry.file.paper,
         departures=entry.file.departures(recipe),
-        encoder_identity=find_encoder(recipe.encoder).identity if is_ours else None,
+        encoder_identity=identity,
         clinical=final.coding,
         targets={
             name: _target_card(coding, labels[name], evaluation, with_less.get(name))

@@ -136,6 +136,7 @@ def model_features(model: Model, run: SlideRun) -> tuple[list[RegionTiles], Extr
         if model.tunings and not tiles.has_pixels:
             raise RegionError("features, but the model has tuned its own encoder", "Give the slide itself")
         extractor.select(tiles)
+        tiles.require_weights(model.card.encoder_identity)
 
     def embed(extractor: Extractor, tiles: RegionTiles) -> None:
         extractor.embed(tiles)

@@ -19,6 +19,7 @@ from histomsi.slides.bags import Bag, RegionTiles
 from histomsi.slides.extraction import Extractor
 from histomsi.slides.feature_files import Features, FeatureSource
 from histomsi.slides.fingerprints import tile_fingerprints
+from histomsi.slides.other_tools import is_other_tools
 from histomsi.slides.preprocessing import USUAL_FIELD_UM
 from histomsi.slides.regions import Region
 from histomsi.slides.stain import Stains, typical_stains
@@ -87,6 +88,7 @@ class TrainingBags:
                 f"None of the {len(results)} inputs can be used. {results[0].region.name}: {results[0].error}"
             )
         _refuse_odd_widths(usable)
+        _refuse_odd_weights(usable, encoder_identity(recipe, usable))
         present = sorted({part.layout.field_um for tiles in usable for part in tiles.all_fields})
         bags = [bag for bag in patients.bags(results) if bag.patient in wanted]
         return cls(run, recipe.model_copy(update={"field_um": tuple(present)}), bags, inputs, fp32)
@@ -181,6 +183,24 @@ def _with_cohort_stains(run: SlideRun, regions: Sequence[Region], recipe: Recipe
     typical = typical_stains(estimates)
     rows = np.column_stack([typical.vectors, typical.strengths]).round(4).tolist()
     return recipe.model_copy(update={"cohort_stains": tuple(map(tuple, rows))})
+
+
+def encoder_identity(recipe: Recipe, regions: Sequence[RegionTiles]) -> str | None:
+    """That of the weights behind most of these features. None if histomsi didn't make them."""
+    stated = Counter(tiles.encoder_identity for tiles in regions if tiles.encoder_identity)
+    has_pixels = any(tiles.has_pixels for tiles in regions)
+    if stated and not has_pixels:  # so the weights needn't be on this machine
+        return stated.most_common(1)[0][0]
+    is_ours = has_pixels or any(tiles.encoder and not is_other_tools(tiles.encoder) for tiles in regions)
+    return find_encoder(recipe.encoder).identity if is_ours else None
+
+
+def _refuse_odd_weights(usable: Sequence[RegionTiles], identity: str | None) -> None:
+    for tiles in usable:
+        try:
+            tiles.require_weights(identity)
+        except RegionError as refusal:
+            tiles.error = refusal
 
 
 def _refuse_odd_widths(usable: Sequence[RegionTiles]) -> None:
