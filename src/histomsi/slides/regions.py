@@ -82,7 +82,9 @@ def find_regions(inputs: Sequence[Path], reading: Reading, out: Path | None = No
     ]
     # Beside slides or features, a folder with no images is a slide's own data, or a tool's.
     empty = [] if features or any(entry.kind == "slide" for entry in entries) else empty
-    passed_over = {"pictures beside slides": pictures, "repeats of a slide": repeats, "folders with no images": empty}
+    folders = sorted({picture.parent for picture in pictures})  # a tool writes several for each slide
+    shown = {"the pictures in these folders": folders} if features else {"pictures beside slides": pictures}
+    passed_over = {**shown, "repeats of a slide": repeats, "folders with no images": empty}
     notes = [f"Passed over {what}: {listing(p.name for p in paths)}." for what, paths in passed_over.items() if paths]
     return sorted(regions, key=lambda region: region.name), notes
 
