@@ -12,7 +12,8 @@ from histomsi.cohort.ids import tcga_patient, tcga_slide
 from histomsi.cohort.text import listing
 
 _FILE_SUFFIXES = re.compile(
-    r"(\.(svs|ndpi|mrxs|scn|vms|vmu|bif|czi|vsi|svslide|dcm|isyntax|qptiff|btf|tiff?|ome|png|jpe?g|h5|hdf5|pt|np[yz]))+$",
+    r"(\.(svs|ndpi|mrxs|scn|vms|vmu|bif|czi|vsi|svslide|avs|dcm|dicom|isyntax|qptiff|btf|tf[28]|tiff?|ome"
+    r"|png|jpe?g|jp2|webp|bmp|h5|hdf5|pt|np[yz]))+$",
     re.IGNORECASE,
 )
 
@@ -77,7 +78,9 @@ def _slide_keys(name: str) -> list[tuple[int, str]]:
     """From the strictest spelling to the loosest."""
     last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
     stem = _FILE_SUFFIXES.sub("", last)
-    return [(index, key) for index, key in enumerate([stem, _caseless(stem), tcga_slide(last)]) if key]
+    # pandas writes a column of numbers that has a gap as 2001.0.
+    number = stem.removesuffix(".0") if re.fullmatch(r"\d+(\.0)?", stem) else None
+    return [(index, key) for index, key in enumerate([stem, _caseless(stem), tcga_slide(last), number]) if key]
 
 
 def _folders(name: str) -> list[str]:
