@@ -17,6 +17,7 @@ from histomsi.errors import InputError
 from histomsi.networks.encoders import ENCODERS, encoder_name, encoder_network, find_encoder, require_same_encoder
 from histomsi.networks.published import IMAGENET, PUBLISHED
 from histomsi.networks.published_modules import empty_timm_model
+from histomsi.runtime.runner import Compute, cache_folder, open_runner
 from histomsi.slides.synthetic import probe_tiles
 
 TILES = torch.from_numpy(probe_tiles()[:1])
@@ -241,3 +242,14 @@ def test_the_list_gives_size_licence_and_gate():
     assert list(listed.index) == [*ENCODERS, *PUBLISHED]
     assert listed.loc["virchow2"].tolist() == [631, 2560, "CC-BY-NC-ND-4.0", True, "paige-ai/Virchow2"]
     assert "https://huggingface.co/paige-ai/Virchow2" in command("encoders").stdout
+
+
+def test_a_large_encoder_is_built_once_and_never_compiled(tmp_path, monkeypatch):
+    save_timm(tmp_path)
+    monkeypatch.setattr("histomsi.networks.encoders.LARGE_BYTES", 1000)
+    network = encoder_network(str(tmp_path))
+    build = mock.Mock(wraps=network.build)
+    features = open_runner(replace(network, build=build), Compute(device="cpu"))(TILES.numpy())
+    assert torch.cosine_similarity(torch.from_numpy(features), network.build()(TILES)) > 0.99
+    assert build.call_count == 1
+    assert not list(cache_folder().glob(f"*{network.key}/*/*.compiled"))

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from histomsi.networks.modules import TileEncoder
 
 WEIGHTS = Path(__file__).parents[1] / "weights"
+LARGE_BYTES = 500_000_000
 _HUB_ID = re.compile(r"(?:hf[-_]hub:)?(\w+(?:[.-]\w+)*/(?=.{1,96}$)\w+(?:[.-]\w+)*)(?<!\.git)", re.ASCII)
 
 
@@ -118,7 +119,10 @@ def encoder_network(name: str) -> Network:
     activations = Arrays.load(activations_file(name)) if name in ENCODERS else None
     key = digest(encoder.identity, activations and activations["tops"].tolist())
     # The name is also a folder's, in the cache.
-    return Network(re.sub(r"[^\w.-]+", "-", name).strip("-")[-80:], key, encoder.build, probe_tiles, activations)
+    name = re.sub(r"[^\w.-]+", "-", name).strip("-")[-80:]
+    if isinstance(encoder, PublishedEncoder) and sum(f.stat().st_size for f in encoder.files().weights) > LARGE_BYTES:
+        return Network(name, key, encoder.build, lambda: probe_tiles()[::8], large=True)
+    return Network(name, key, encoder.build, probe_tiles, activations)
 
 
 def activations_file(name: str) -> Path:

@@ -1,6 +1,7 @@
 """Tuned encoders and trunks as the runtime takes them. Nothing here loads PyTorch until one must be compiled."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from histomsi.arrays import array_digest, digest
 from histomsi.networks.encoders import encoder_network, find_encoder
 from histomsi.runtime.network import Network
-from histomsi.slides.synthetic import probe_tiles
 
 if TYPE_CHECKING:
     import torch
@@ -23,9 +23,8 @@ def tuned_network(name: str, tunings: Sequence[Mapping[str, np.ndarray]]) -> Net
 
         return SideBySide(name, tunings).eval()
 
-    return Network(
-        "tuned-encoder", digest(find_encoder(name).identity, *map(array_digest, tunings)), build, probe_tiles
-    )
+    key = digest(find_encoder(name).identity, *map(array_digest, tunings))
+    return replace(encoder_network(name), name="tuned-encoder", key=key, build=build, activations=None)
 
 
 def trunk_network(name: str) -> Network:
@@ -34,4 +33,5 @@ def trunk_network(name: str) -> Network:
 
         return Trunk(name).eval()
 
-    return Network("encoder-trunk", digest(find_encoder(name).identity, "trunk"), build, probe_tiles)
+    key = digest(find_encoder(name).identity, "trunk")
+    return replace(encoder_network(name), name="encoder-trunk", key=key, build=build, activations=None)

@@ -21,6 +21,7 @@ class Network:
     build: Callable[[], "torch.nn.Module"]  # takes uint8 tiles (n, height, width, 3), gives a row for each
     probe_tiles: Callable[[], np.ndarray]  # fixed tiles on which precisions are timed and compared
     activations: Arrays | None = None  # from quantise.measure_activations; without them there is no int8
+    large: bool = False  # compiling it would take five times its weights' memory, so PyTorch runs it as it is
 
 
 class Backend(Protocol):

@@ -133,15 +133,16 @@ def _try_out(network: Network, backend: Backend, precision: Precision) -> Arrays
             raise
         return Arrays({"outputs": np.full((1, 1), np.nan)}, {"seconds": 0})
     outputs = run(tiles)
-    for _ in range(3):
+    repeats, timed = (1, 1) if network.large else (3, TIMED_TILES)
+    for _ in range(repeats):
         start = time.perf_counter()
-        run(tiles[:TIMED_TILES])
+        run(tiles[:timed])
         seconds.append(time.perf_counter() - start)
     return Arrays({"outputs": outputs}, {"seconds": min(seconds)})
 
 
 def _backend(network: Network, compute: Compute, cache: Path) -> Backend:
-    if (device := compute.chosen_device) == "cpu":
+    if (device := compute.chosen_device) == "cpu" and not network.large:
         from histomsi.runtime.cpu import CpuBackend
 
         return CpuBackend(network, cache, compute.threads)
