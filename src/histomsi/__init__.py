@@ -17,6 +17,7 @@ __all__ = [
     "predict",
     "tile",
     "train",
+    "train_filter",
 ]
 
 from histomsi.errors import HistomsiError
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from histomsi.workflows.export import embed, tile
     from histomsi.workflows.predict import predict
     from histomsi.workflows.train import train
+    from histomsi.workflows.train_filter import train_filter
 
 _HOMES = {
     "Comparison": "workflows.comparison",

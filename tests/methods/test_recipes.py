@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import cv2
 import numpy as np
 import pandas as pd
@@ -21,7 +23,7 @@ def test_each_experiment_differs_from_the_one_before_as_the_paper_says():
     names = list(recipes)
     steps = {
         new: {key for key, value in recipes[new] if value != getattr(recipes[old], key)}
-        for old, new in zip(names[2:], names[3:], strict=False)
+        for old, new in pairwise(names[2:])
     }
     assert steps == {
         "E3": {"clinical", "use"},

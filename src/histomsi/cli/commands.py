@@ -26,6 +26,7 @@ from histomsi.cli.options import (
     patient_options,
     per_target,
     slide_options,
+    speed_options,
     with_options,
 )
 
@@ -57,7 +58,7 @@ def demo(out: Out = Path("histomsi-demo")) -> None:
 
 
 @app.command()
-@with_options(slide_options, label_options, patient_options)
+@with_options(slide_options, speed_options, label_options, patient_options)
 def predict(
     out: Out,
     inputs: MaybeInputs = None,
@@ -77,7 +78,7 @@ def predict(
 
 
 @app.command()
-@with_options(slide_options, label_options, patient_options)
+@with_options(slide_options, speed_options, label_options, patient_options)
 def train(
     out: Out,
     clinical: Clinical,
@@ -154,14 +155,14 @@ def calibrate(
 
 
 @app.command()
-@with_options(slide_options, label_options, patient_options)
+@with_options(slide_options, speed_options, label_options, patient_options)
 def audit(
     inputs: Inputs,
     out: Out,
     clinical: Clinical,
     target: Targets,
     bias: Biases = None,
-    model: Annotated[Path | None, option("Also check this model's scores and training patients.", "FILE")] = None,
+    model: Annotated[str | None, option("Also check this model's scores and training patients.", "FILE")] = None,
     encoder: Annotated[str | None, option("Encoder to audit. Default: dinov2-small-mid.", "NAME")] = None,
     seed: Seed = 0,
     **shared: Any,
@@ -173,7 +174,7 @@ def audit(
 
 
 @app.command()
-@with_options(slide_options)
+@with_options(slide_options, speed_options)
 def tile(inputs: Inputs, out: Out, field_um: Fields = None, **shared: Any) -> None:
     """Cut slides into tiles."""
     record = histomsi.tile(**given(locals())).record
@@ -181,7 +182,7 @@ def tile(inputs: Inputs, out: Out, field_um: Fields = None, **shared: Any) -> No
 
 
 @app.command()
-@with_options(slide_options)
+@with_options(slide_options, speed_options)
 def embed(
     inputs: Inputs,
     out: Out,

@@ -29,7 +29,7 @@ Clinical = Annotated[str, option("A row per patient: CSV, TSV or xlsx.", "TABLE"
 MaybeClinical = Annotated[str | None, option("A row per patient: CSV, TSV or xlsx.", "TABLE")]
 Targets = Annotated[list[str], option("Column of labels. Give it once for each.", "COLUMN")]
 Biases = Annotated[list[str] | None, option("Column of sites, scanners or the like to check.", "COLUMN")]
-ModelFile = Annotated[Path | None, option("Model file. Default: the starter MSI model.", "FILE")]
+ModelFile = Annotated[str | None, option("A model file, or a published one's name. Default: the starter.", "FILE")]
 Fields = Annotated[list[float] | None, option("Width of a tile in µm. Default: 256.", "UM")]
 Seed = Annotated[int, option("Seed of the folds and tests. Default: 0.", "N")]
 
@@ -38,7 +38,12 @@ def slide_options(
     mpp: Annotated[float | None, option("µm per pixel, in place of the files' own.", "X", "Slides")] = None,
     roi: Annotated[Path | None, option("QuPath regions: a file, or a folder of them.", "GEOJSON", "Slides")] = None,
     keep: Annotated[list[str] | None, option("Tissue class to keep; all skips the filter.", "CLASS", "Slides")] = None,
+    filter: Annotated[str | None, option("Another tissue filter, published or trained.", "NAME|FILE", "Slides")] = None,
     stain: Annotated[str | None, option("macenko, vahadane or none.", "METHOD", "Slides")] = None,
+) -> None: ...
+
+
+def speed_options(
     precision: Annotated[str, option("auto, fp32, int8, bf16 or fp16.", "NAME", "Speed")] = "auto",
     device: Annotated[str, option("auto, cpu, cuda, cuda:1 or mps.", "NAME", "Speed")] = "auto",
     workers: Annotated[int | None, option("Threads. Default: one for each core.", "N", "Speed")] = None,

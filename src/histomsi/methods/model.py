@@ -5,24 +5,34 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
 
-from histomsi.arrays import digest, prefixed
+from histomsi.arrays import Arrays, digest, prefixed
 from histomsi.cohort.labels import LabelCoding
 from histomsi.cohort.variables import ClinicalCoding
 from histomsi.errors import InputError
 from histomsi.methods.calibration import Calibration
 from histomsi.methods.predictor import Panel, Predictor
-from histomsi.methods.recipe import Recipe
+from histomsi.methods.published import PublishedScorer
+from histomsi.methods.recipe import PublishedRecipe, Recipe
 from histomsi.methods.recipe_files import changed, parse_recipe
 from histomsi.methods.recognition import FamiliarTissue, KnownPatients
 from histomsi.networks.encoders import WEIGHTS, knows_encoder, require_same_encoder
+from histomsi.networks.tissue_classifier import TissueClassifier
+from histomsi.networks.tissue_models import STARTER, TissueModel, find_tissue_model, own_tissue_model
 from histomsi.networks.tuned import tuned_network
+from histomsi.networks.zoo import TileClassifier, find_classifier, is_classifier
 from histomsi.runtime.model_file import read_model_file, write_model_file
 from histomsi.runtime.network import Network
 
 STARTER_MODEL = WEIGHTS / "msi.safetensors"
 KIND = "patient model"
+PUBLISHED_ABOUT = (
+    "The TIA Centre trained these weights on TCGA slides, so every TCGA patient counts as trained on. Their licence is "
+    "{row.licence}. Until you calibrate them, a score is the plain mean of the tiles' probabilities, its interval "
+    "allows only for the choice of tiles, and the threshold of 0.5 rests on no data."
+)
 
 
 class TargetCard(BaseModel, frozen=True):
@@ -43,7 +53,7 @@ class ModelCard(BaseModel, frozen=True):
     paper: str = ""
     departures: dict[str, tuple[Any, Any]] = {}  # settings that differ from the paper's: its value, and this model's
     encoder_identity: str | None  # None for a model of others' features or of no images, which can't score pixels
-    tissue_filter: str | None = None  # the identity of the filter that shipped when it was trained
+    tissue_filter: str | None = None  # the identity of the filter that it was trained with
     clinical: ClinicalCoding
     targets: dict[str, TargetCard]
     fp32_only: bool = False  # a lower precision moved its scores on the training tiles
@@ -54,14 +64,27 @@ class Model(Panel):
     card: ModelCard
     known: KnownPatients
     familiar: FamiliarTissue
+    own_filter: TissueClassifier | None = None  # a tissue filter that the user trained
 
     @property
     def id(self) -> str:
-        """A hash of what was fitted, then the stain method and the tissue that is kept."""
-        fitted = [(c.coefficients, c.threshold) for p in self.predictors.values() for c in p.calibrations]
-        return f"m-{digest(fitted)[:12]} {self.card.recipe.stain} {'+'.join(self.card.recipe.keep)}"
+        """A hash of what was fitted, then the stain method, the tissue that is kept, and any other filter."""
+        fitted: list[object] = [(c.coefficients, c.threshold) for p in self.predictors.values() for c in p.calibrations]
+        recipe = self.card.recipe
+        fitted += [self.card.encoder_identity] * isinstance(recipe, PublishedRecipe)
+        words = [f"m-{digest(fitted)[:12]}", recipe.stain, "+".join(recipe.keep)]
+        return " ".join(words + [recipe.filter] * (recipe.filter != STARTER))
+
+    def tissue_model(self) -> TissueModel:
+        name = self.card.recipe.filter
+        return own_tissue_model(name, self.own_filter) if self.own_filter else find_tissue_model(name)
 
     def network(self) -> Network:
+        if isinstance(self.card.recipe, PublishedRecipe):
+            row = find_classifier(self.card.recipe.encoder)
+            if row.identity != self.card.encoder_identity:
+                raise InputError(f"{row.file} has changed since this model was calibrated. Put back the earlier file.")
+            return row.network()
         require_same_encoder(self.card.recipe.encoder, self.card.encoder_identity)
         return tuned_network(self.card.recipe.encoder, self.tunings)
 
@@ -74,7 +97,11 @@ class Model(Panel):
             target: Predictor(*(part and part.model_copy(update={"local": False}) for part in vars(predictor).values()))
             for target, predictor in self.predictors.items()
         }
-        return replace(self, card=self.card.model_copy(update={"recipe": recipe}), predictors=predictors)
+        own_filter = (
+            self.own_filter if recipe.filter == self.card.recipe.filter else find_tissue_model(recipe.filter).own
+        )
+        card = self.card.model_copy(update={"recipe": recipe})
+        return replace(self, card=card, predictors=predictors, own_filter=own_filter)
 
     def save(self, path: str | Path) -> None:
         arrays = prefixed("known.", self.known.arrays()) | prefixed("familiar.", vars(self.familiar))
@@ -86,13 +113,15 @@ class Model(Panel):
             target: [part and part.model_dump() for part in vars(predictor).values()]
             for target, predictor in self.predictors.items()
         }
-        write_model_file(
-            Path(path), KIND, {"card": self.card.model_dump(mode="json"), "calibrations": calibrations}, arrays
-        )
+        own_filter = self.own_filter.to_arrays() if self.own_filter else Arrays({})
+        header = {"card": self.card.model_dump(mode="json"), "calibrations": calibrations, "filter": own_filter.header}
+        write_model_file(Path(path), KIND, header, arrays | prefixed("filter.", own_filter.arrays))
 
     @classmethod
     def load(cls, path: str | Path | None = None) -> Self:
-        """The model in a file or in a run's folder. With no path, the starter MSI model."""
+        """The model in a file or in a run's folder. With no path, the starter. Also takes published weights."""
+        if path is not None and is_classifier(str(path)) and not Path(path).is_dir():
+            return cls._published(find_classifier(str(path)))
         path = STARTER_MODEL if path is None else Path(path).expanduser()
         contents = read_model_file(path / "model.safetensors" if path.is_dir() else path, KIND)
         try:
@@ -100,7 +129,8 @@ class Model(Panel):
         except (ValidationError, InputError) as error:
             writer = contents.header["written_by"]
             raise InputError(f"{path} uses a method or setting of histomsi {writer}. Upgrade to open it.") from error
-        if card.encoder_identity and not knows_encoder(card.recipe.encoder, card.encoder_identity):
+        is_published = isinstance(card.recipe, PublishedRecipe)
+        if card.encoder_identity and not is_published and not knows_encoder(card.recipe.encoder, card.encoder_identity):
             raise InputError(f"{path} needs an encoder, {card.recipe.encoder}, that this histomsi lacks. Upgrade it.")
         scorer = resolve_name(card.recipe.scored_by)
         return cls(
@@ -113,4 +143,27 @@ class Model(Panel):
             card,
             KnownPatients(**contents.under("known.")),
             FamiliarTissue(**contents.under("familiar.")),
+            TissueClassifier.from_arrays(own, contents.header["filter"])
+            if (own := contents.under("filter."))
+            else None,
         )
+
+    @classmethod
+    def _published(cls, row: TileClassifier) -> Self:
+        if not row.target:
+            raise InputError(f"{row.name} tells kinds of tissue apart, and scores no patient. Give it to --filter.")
+        coding = LabelCoding(positive=row.classes[1:], negative=row.classes[:1])
+        card = ModelCard(
+            title=f"TIAToolbox's {row.name.partition('@')[0]}",
+            about=PUBLISHED_ABOUT.format(row=row),
+            recipe=PublishedRecipe(encoder=row.name, field_um=(row.field_um,), stain="none"),
+            encoder_identity=row.identity,
+            clinical=ClinicalCoding(),
+            targets={row.target: TargetCard(coding=coding, positives=0, negatives=0)},
+        )
+        unchanged = Calibration(
+            means=[0], scales=[1], coefficients=[1, 0], covariance=[[0, 0]] * 2, fitted_prevalence=0.5
+        )
+        known = replace(KnownPatients.from_parts([], []), all_of_tcga=np.array(True))
+        anything = FamiliarTissue(np.zeros(2), np.ones(2), np.array(np.inf))
+        return cls([PublishedScorer()], [], {row.target: Predictor(unchanged)}, card, known, anything)

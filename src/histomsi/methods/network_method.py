@@ -18,6 +18,7 @@ from histomsi.networks.tuning import LearningEncoder
 from histomsi.runtime.training import training_device
 from histomsi.slides.augment import AUGMENTATIONS
 
+WARM_UP_SHARE = 0.1
 SAMPLED_TILES = {"frozen": 2048, "tuned": 256, "full": 256}  # for the features' mean and spread
 
 
@@ -111,6 +112,11 @@ class NetworkMethod:
         if tuned := list(encoder.learning().values()):
             groups.append({"params": tuned, "lr": self._shared.encoder_rate})
         return kind(groups, weight_decay=self._shared.weight_decay, fused=True)
+
+
+def rate_share(step: int, steps: int) -> float:
+    """A short rise, then half a cosine."""
+    return float(min((step + 1) / (WARM_UP_SHARE * steps + 1), 1) * (1 + np.cos(np.pi * step / steps)) / 2)
 
 
 def require_finite_loss(loss: torch.Tensor) -> float:

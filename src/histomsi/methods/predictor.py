@@ -46,7 +46,7 @@ class Panel:
     """All that one fit made: a scorer for all the targets or one for each, and their calibrations."""
 
     scorers: list[Scorer]
-    # What each scorer changed in the encoder, or nothing. Their features then lie side by side in a tile's row.
+    # What was changed in the encoder, for all scorers or for each. Their features lie side by side in a tile's row.
     tunings: list[Weights]
     predictors: dict[str, Predictor]
 
@@ -89,7 +89,11 @@ class Panel:
         return float(np.max(np.abs((first - second).mean(axis=0)) * slopes / 4))
 
     def _own(self, tiles: TileFeatures, number: int) -> TileFeatures:
-        return replace(tiles, rows=np.hsplit(tiles.rows, len(self.tunings))[number]) if self.tunings else tiles
+        return (
+            replace(tiles, rows=np.hsplit(tiles.rows, len(self.tunings))[number % len(self.tunings)])
+            if self.tunings
+            else tiles
+        )
 
 
 def _columns(calibration: Calibration, evidence: Evidence, clinical: np.ndarray) -> Columns:

@@ -166,9 +166,32 @@ class CatBoostRecipe(Recipe, frozen=True):
     patience: PositiveInt = 20
 
 
+class PublishedRecipe(Recipe, frozen=True):
+    """For weights that others trained. `encoder` names them."""
+
+    scored_by = "histomsi.methods.published:PublishedScorer"
+
+    method: str = "published"
+    views: int = 0
+
+
+class TissueRecipe(NetworkRecipe, frozen=True):
+    """For the tissue classifier, which learns from tiles rather than patients."""
+
+    method: str = "tissue"
+    stain: Literal["none"] = "none"  # the filter comes before any normalisation
+    views: int = Field(1, ge=0, le=16)
+    view_tiles: int = Field(2000, ge=1)
+    epochs: PositiveFloat = 3
+    min_steps: PositiveInt = 300
+    batch_tiles: int = Field(128, ge=4, le=65536)
+    rate: PositiveFloat = 2e-3
+
+
 RECIPE_KINDS: dict[str, type[Recipe]] = {
     "linear": LinearRecipe,
     "xdeep": XDeepRecipe,
     "idars": IdarsRecipe,
     "catboost": CatBoostRecipe,
+    "published": PublishedRecipe,
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from histomsi.errors import InputError
-from histomsi.methods.recipe import RECIPE_KINDS, Depth, Recipe
+from histomsi.methods.recipe import RECIPE_KINDS, Depth, PublishedRecipe, Recipe
 from histomsi.networks.encoders import encoder_name
 from histomsi.settings import validated
 from histomsi.slides.other_tools import is_other_tools
@@ -69,6 +69,8 @@ def read_recipes(sources: Sequence[str | Path]) -> list[RecipeFile]:
         path, contents = _contents(source, Path())
         for member in contents.get("compare", [path]):
             file = _recipe_file(*_contents(member, path.parent))
+            if file.kind is PublishedRecipe:
+                raise InputError(f"{path} names no method that can be trained.")
             if found.setdefault(file.name.casefold(), file) != file:
                 raise InputError(f"Two recipes are named {file.name}. Rename one of the files.")
     return list(found.values())

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -24,6 +24,7 @@ class KnownPatients:
 
     tiles: np.ndarray
     barcodes: np.ndarray
+    all_of_tcga: np.ndarray = field(default_factory=lambda: np.array(False))  # for a model that doesn't say which
 
     @classmethod
     def of(cls, bags: Sequence[Bag]) -> Self:
@@ -37,10 +38,10 @@ class KnownPatients:
 
     def __or__(self, other: "KnownPatients") -> "KnownPatients":
         tiles = np.unique(np.concatenate([self.tiles, other.tiles]), axis=0)
-        return KnownPatients(tiles, np.union1d(self.barcodes, other.barcodes))
+        return KnownPatients(tiles, np.union1d(self.barcodes, other.barcodes), self.all_of_tcga | other.all_of_tcga)
 
     def has_barcode(self, names: Sequence[str]) -> bool:
-        return bool(np.isin(_barcode_hashes(names), self.barcodes).any())
+        return bool((np.isin(_barcode_hashes(names), self.barcodes) | self.all_of_tcga).any())
 
     def __contains__(self, bag: Bag) -> bool:
         return self.has_barcode(_names(bag)) or len(self._index.matches(bag.fingerprints())) > 0
@@ -50,7 +51,7 @@ class KnownPatients:
         return FingerprintIndex(self.tiles)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"tiles": self.tiles, "barcodes": self.barcodes}
+        return {"tiles": self.tiles, "barcodes": self.barcodes, "all_of_tcga": self.all_of_tcga}
 
 
 @dataclass(frozen=True)

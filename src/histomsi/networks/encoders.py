@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from histomsi.arrays import Arrays, digest
 from histomsi.errors import InputError
 from histomsi.networks.published import PUBLISHED, Facts, PublishedEncoder
+from histomsi.networks.tissue_classifier import TissueClassifier, is_tissue_classifier
 from histomsi.runtime.network import Network
 from histomsi.slides.other_tools import is_other_tools
 from histomsi.slides.synthetic import probe_tiles
@@ -80,7 +81,7 @@ def encoder_name(given: str) -> str:
         return f"{row.lower()}@{_absolute(Path(folder).expanduser())}"
     if given.lower() in rows and "/" not in given:
         return rows[given.lower()]
-    if (path := Path(given).expanduser()).is_absolute() or (given and path.is_dir()):
+    if (path := Path(given).expanduser()).is_absolute() or (given and path.is_dir()) or is_tissue_classifier(path):
         return _absolute(path)
     if hub_id:
         return rows.get(hub_id[1].lower(), hub_id[1])
@@ -89,12 +90,14 @@ def encoder_name(given: str) -> str:
     return _timm_hub_id(given)
 
 
-def find_encoder(name: str) -> Encoder | PublishedEncoder:
+def find_encoder(name: str) -> Encoder | PublishedEncoder | TissueClassifier:
     """Downloads nothing."""
     name = encoder_name(name)
     row, _, folder = name.partition("@")
     if row in PUBLISHED:
         return replace(PUBLISHED[row], source=folder) if folder else PUBLISHED[row]
+    if Path(name).is_absolute() and is_tissue_classifier(Path(name)):
+        return TissueClassifier.load(name)
     return ENCODERS.get(name) or PublishedEncoder(name)
 
 

@@ -1,4 +1,4 @@
-"""The nine-class tissue filter: a linear head on DINOv2 features of each quarter of a tile.
+"""The starter tissue filter: a linear head on DINOv2 features of each quarter of a tile.
 
 Labelled tissue comes in fields of about 112 µm, so the filter looks at crops of that size, at the
 scale of the 256 µm tiles, and a tile gets the mean of its four crops.
@@ -15,7 +15,6 @@ from histomsi.errors import InputError
 from histomsi.networks.encoders import DINOV2_SMALL, WEIGHTS, Encoder
 from histomsi.runtime.model_file import read_model_file, write_model_file
 from histomsi.runtime.network import Network
-from histomsi.runtime.runner import Compute, Runner, open_runner
 from histomsi.slides.synthetic import probe_tiles
 from histomsi.slides.tissue import TISSUE_CLASSES
 
@@ -45,9 +44,7 @@ class TissueHead:
     priors: np.ndarray  # each class's factor on a tile's mean, which sets the operating point
 
     def crops(self, features: np.ndarray) -> np.ndarray:
-        logits = features @ self.weights + self.bias
-        odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        return odds / odds.sum(axis=-1, keepdims=True)
+        return softmax(features @ self.weights + self.bias)
 
     def tiles(self, quarters: np.ndarray) -> np.ndarray:
         weighted = self.crops(quarters.reshape(len(quarters), 4, -1)).mean(axis=1) * self.priors
@@ -68,18 +65,7 @@ class TissueHead:
         return digest(self.bias.tolist(), self.priors.tolist())
 
 
-@dataclass(frozen=True)
-class TissueFilter:
-    runner: Runner
-    head: TissueHead
-
-    @classmethod
-    def open(cls, compute: Compute) -> "TissueFilter":
-        return cls(open_runner(QUARTERS, compute), TissueHead.load())
-
-    @property
-    def key(self) -> str:
-        return digest(self.runner.key, self.head.identity)
-
-    def __call__(self, tiles: np.ndarray) -> np.ndarray:
-        return self.head.tiles(self.runner(tiles))
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """SciPy has one, but takes longer to import than a small slide takes to read."""
+    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)

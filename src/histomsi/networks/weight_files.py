@@ -19,6 +19,7 @@ log = logging.getLogger("histomsi")
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
 SAFETENSORS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_NAMES = (SAFETENSORS, SHARD_INDEX, "pytorch_model.bin")  # in the order that transformers prefers
+USE_STARTER = "use the encoder dinov2-small, which ships with histomsi"
 _ASKING_HUB = threading.Lock()
 
 
@@ -33,11 +34,11 @@ class WeightFiles:
         settings = {}
         if with_config:  # first, so that a model that can't be used is refused before its weights are downloaded
             settings[CONFIG] = fetch(source, [CONFIG], gated=gated)
-            if _needs_transformers(source, _read_json(settings[CONFIG])):
+            if _needs_transformers(source, read_json(settings[CONFIG])):
                 settings[PREPROCESSOR] = fetch(source, [PREPROCESSOR], gated=gated)
         weights = [fetch(source, WEIGHT_NAMES, gated=gated)]
         if weights[0].name == SHARD_INDEX:
-            shards = sorted({Path(str(name)).name for name in _read_json(weights[0]).get("weight_map", {}).values()})
+            shards = sorted({Path(str(name)).name for name in read_json(weights[0]).get("weight_map", {}).values()})
             weights = [fetch(source, [shard], gated=gated) for shard in shards]
         if len({path.parent for path in [*weights, *settings.values()]}) != 1:
             raise InputError(f"The files of {source} aren't of one version. Run: hf download {source}")
@@ -52,16 +53,16 @@ class WeightFiles:
         return digest([checksum(path) for path in self.weights], {name: self.read(name) for name in self.settings})
 
     def read(self, name: str) -> dict[str, Any]:
-        return _read_json(self.settings[name]) if name in self.settings else {}
+        return read_json(self.settings[name]) if name in self.settings else {}
 
 
-def fetch(source: str, names: Sequence[str], *, gated: bool = False) -> Path:
-    """The first of these files that the source has."""
+def fetch(source: str, names: Sequence[str], *, gated: bool = False, offline: str = USE_STARTER) -> Path:
+    """The first of these files that the source has. `offline` is the remedy for a machine with no network."""
     if Path(source).is_absolute():
         if found := [Path(source, name) for name in names if Path(source, name).is_file()]:
             return found[0]
         raise InputError(
-            f"There is no {' or '.join(names)} in {source}. An encoder's folder holds its files as they are on "
+            f"There is no {' or '.join(names)} in {source}. A model's folder holds its files as they are on "
             "huggingface.co."
         )
     import huggingface_hub
@@ -90,8 +91,8 @@ def fetch(source: str, names: Sequence[str], *, gated: bool = False) -> Path:
     if failure is None:
         raise InputError(f"{source} has no {' or '.join(names)}, so it isn't a timm or transformers image model.")
     raise InputError(
-        f"{source} couldn't be downloaded from huggingface.co. Connect once, or use the encoder dinov2-small, which "
-        "ships with histomsi." + (f" It is also gated. {_how_to_get_access(source)}" if gated else "")
+        f"{source} couldn't be downloaded from huggingface.co. Connect once, or {offline}."
+        + (f" It is also gated. {_how_to_get_access(source)}" if gated else "")
     ) from failure
 
 
@@ -128,7 +129,7 @@ def _how_to_get_access(source: str) -> str:
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content

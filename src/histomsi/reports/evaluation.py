@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from histomsi.analysis.target_evaluation import TargetEvaluation, is_msi
 from histomsi.files import write_bytes, write_json
 from histomsi.reports import plots
 from histomsi.stats.calibration import calibration_curve
+from histomsi.stats.intervals import Estimate
 from histomsi.stats.roc import Curve, split_scores
 from histomsi.stats.thresholds import SCREENING_SENSITIVITY, positives_needed
 
@@ -29,7 +30,7 @@ class Picture:
 
 def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Any]:
     """Write metrics.json, evaluation.json and figures/*.svg, and return the argument of `evaluation_section`."""
-    write_json(out / "metrics.json", _plain(evaluation.metrics))
+    write_metrics(evaluation.metrics, out)
     write_json(out / "evaluation.json", _plain(evaluation))
     pictures: dict[str, list[Picture]] = {}
     for stem, target in zip(_file_stems(list(evaluation.targets)), evaluation.targets.values(), strict=True):
@@ -56,6 +57,10 @@ def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Any]:
         "rival_names": RIVAL_NAMES,
         "positives_needed": positives_needed(SCREENING_SENSITIVITY),
     }
+
+
+def write_metrics(metrics: Mapping[str, Mapping[str, Estimate]], out: Path) -> None:
+    write_json(out / "metrics.json", _plain(metrics))
 
 
 def _pictures(target: TargetEvaluation) -> Iterator[tuple[str, Picture]]:

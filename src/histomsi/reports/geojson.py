@@ -9,7 +9,7 @@ import numpy as np
 
 from histomsi.files import write_json
 from histomsi.slides.bags import RegionTiles
-from histomsi.slides.tissue import TISSUE_CLASSES
+from histomsi.slides.tissue import TISSUE_NAMES
 
 MARK = {"generator": "histomsi"}
 
@@ -43,7 +43,7 @@ def _tile_features(tiles: RegionTiles, scores: Mapping[str, np.ndarray]) -> list
         measurements = {f"{target}_score": round(float(values[row]), 5) for target, values in scores.items()}
         properties: dict[str, Any] = {"objectType": "tile", "measurements": measurements}
         if tiles.tissue is not None:
-            properties["classification"] = {"name": TISSUE_CLASSES[tiles.tissue[index].argmax()]}
+            properties["classification"] = {"name": list(TISSUE_NAMES)[tiles.tissue[index].argmax()]}
         features.append(
             {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
         )

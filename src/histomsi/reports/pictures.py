@@ -5,14 +5,14 @@ import numpy as np
 
 from histomsi.slides.layout import Layout
 from histomsi.slides.survey import INK, TISSUE
-from histomsi.slides.tissue import TISSUE_CLASSES
+from histomsi.slides.tissue import TISSUE_NAMES
 
 # All are safe for colour-blind readers.
 SCORE_COLOURS = ("#0b4f8a", "#6fb0dc", "#f7ec9a", "#f5a44a", "#a83800")
 TISSUE_COLOURS = dict(
     zip(
-        TISSUE_CLASSES,
-        ("#f0e442", "#dddddd", "#555555", "#0072b2", "#56b4e9", "#cc79a7", "#009e73", "#e6b35a", "#c43c00"),
+        TISSUE_NAMES,
+        ("#f0e442", "#dddddd", "#555555", "#0072b2", "#56b4e9", "#cc79a7", "#009e73", "#e6b35a", "#c43c00", "#9fb4c7"),
         strict=True,
     )
 )

@@ -14,9 +14,11 @@ from histomsi.analysis.recipe_table import RecipeRow, gain_over, with_target
 from histomsi.analysis.tile_scores import TileScores
 from histomsi.cohort.variables import Encoded
 from histomsi.methods.model import Model
+from histomsi.methods.recipe import Recipe
 from histomsi.progress import progress
 from histomsi.reports.page import evaluation_context, write_page
 from histomsi.reports.regions import LEGENDS, ShownRegion, ShownTile, draw_region, draw_tiles
+from histomsi.stats.intervals import Estimate
 from histomsi.stats.thresholds import positives_needed
 
 GALLERY_TILES, GALLERY_PX = 8, 160
@@ -80,6 +82,21 @@ def write_calibration_report(
         "needed": positives_needed(model.card.recipe.sensitivity),
     }
     write_page(out / "report.html", "calibrate.html", original=original, model=model, **context, **messages)
+
+
+def write_tissue_report(
+    out: Path,
+    recipe: Recipe,
+    learned: Mapping[str, int],
+    metrics: Mapping[str, Mapping[str, Estimate]],
+    confusion: pd.DataFrame,
+    messages: Mapping[str, Any],
+) -> None:
+    from histomsi.reports.evaluation import write_metrics  # plotting is slow to import
+
+    write_metrics(metrics, out)
+    context = {"recipe": recipe, "learned": learned, "metrics": metrics, "confusion": confusion}
+    write_page(out / "report.html", "train_filter.html", **context, **LEGENDS, **messages)
 
 
 def _class_galleries(account: TrainingAccount, target: str) -> dict[str, list[ShownTile]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from histomsi.slides.bags import RegionTiles, View
 from histomsi.slides.cut_tiles import TILE_AGAIN
 from histomsi.slides.feature_files import EMBED_AGAIN, FeatureSource, require_finite
 from histomsi.slides.fingerprints import tile_fingerprints
-from histomsi.slides.layout import TILE_PX, Layout
+from histomsi.slides.layout import Layout
 from histomsi.slides.other_tools import is_other_tools
 from histomsi.slides.preprocessing import Preprocessing
 from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels
@@ -24,11 +24,12 @@ from histomsi.slides.slide import require_mostly_sound
 from histomsi.slides.sources import TileSource
 from histomsi.slides.stain import CHANNEL_MEANS, Stains, density_map, estimate_stains, holes, restain
 from histomsi.slides.store import Store
-from histomsi.slides.tissue import FILTER_FIELD_UM, TISSUE_CLASSES, is_kept, require_tumour, tissue_by_area
+from histomsi.slides.tissue import TISSUE_CLASSES, is_kept, require_tumour, tissue_by_area
 
 CHUNK_TILES = 32
 SAMPLE_TILES = 24
 MIN_TUMOUR_SAMPLE = 8
+MOST_LOGITS = 32
 
 
 class TileFunction(Protocol):
@@ -38,12 +39,18 @@ class TileFunction(Protocol):
     def __call__(self, tiles: np.ndarray) -> np.ndarray: ...
 
 
+class TissueFunction(TileFunction, Protocol):
+    @property
+    def scale(self) -> tuple[float, int]:
+        """The width of its tiles in µm and in pixels."""
+
+
 @dataclass(frozen=True)
 class Extractor:
     preprocessing: Preprocessing
     store: Store
     # Opened on first use, since many runs need only one of them.
-    tissue_filter: Callable[[], TileFunction]
+    tissue_filter: Callable[[], TissueFunction]
     encoder: Callable[[], TileFunction]
     # Runs a function on each chunk, in parallel, and gives the results in order.
     each: Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
@@ -63,7 +70,7 @@ class Extractor:
                 if isinstance(source, FeatureSource):
                     self._take_features(part, source, field_um, is_main=not found)
                 else:
-                    self._survey(part, source, field_um)
+                    self.survey(part, field_um)
                 found.append(part)
             except RegionError as refusal:
                 if isinstance(source, FeatureSource) and not found:
@@ -90,8 +97,9 @@ class Extractor:
         def make(pixels: np.ndarray) -> Arrays:
             fingerprints = tile_fingerprints(pixels)
             pixels = self.prepared(tiles, pixels, view, fingerprints)
-            with np.errstate(over="ignore"):
-                features = encoder(pixels if len(pixels) else _GLASS)[: len(pixels)].astype(np.float16)
+            features = _on_any_number(encoder, pixels)
+            with np.errstate(over="ignore"):  # a few outputs are a classifier's logits, which must stay exact
+                features = features.astype(np.float16 if features.shape[1] > MOST_LOGITS else np.float32)
             require_finite(features)
             return Arrays({"features": features, "fingerprints": fingerprints})
 
@@ -165,7 +173,9 @@ class Extractor:
         tiles.views = [View(view, moves_grid(view, kind), partial(load, view)) for view in self.views]
         tiles.encoder, tiles.features = self.preprocessing.encoder, load
 
-    def _survey(self, tiles: RegionTiles, source: TileSource, field_um: float) -> None:
+    def survey(self, tiles: RegionTiles, field_um: float) -> None:
+        source = tiles.region.source
+        assert isinstance(source, TileSource)
         tiles.key = tiles.key or source.identity()
 
         def saw_damage(stored: Arrays) -> bool:
@@ -187,20 +197,23 @@ class Extractor:
 
     def _classify(self, tiles: RegionTiles, source: TileSource) -> np.ndarray:
         seen = RegionTiles(tiles.region, key=tiles.key)
-        self._survey(seen, source, FILTER_FIELD_UM)
         classify = self.tissue_filter()
+        field_um, side = classify.scale
+        self.survey(seen, field_um)
+        seen.layout = replace(seen.layout, pixels=side)
 
         def make(pixels: np.ndarray) -> Arrays:
-            return Arrays({"tissue": classify(pixels if len(pixels) else _GLASS)[: len(pixels)]})
+            return Arrays({"tissue": _on_any_number(classify, pixels)})
 
-        tissue = np.zeros((len(seen.layout), len(TISSUE_CLASSES)), np.float32)
+        results = list(
+            self.each(lambda chunk: self._entry(seen, "tissue", chunk, classify.key, make), _chunks(seen.kept))
+        )
+        tissue = np.zeros((len(seen.layout), results[0]["tissue"].shape[1]), np.float32)
         tissue[:, TISSUE_CLASSES.index("BACK")] = 1
-        for result in self.each(
-            lambda chunk: self._entry(seen, "tissue", chunk, classify.key, make), _chunks(seen.kept)
-        ):
+        for result in results:
             tissue[result["tiles"]] = result["tissue"]
         require_mostly_sound(len(seen.damaged), len(seen.kept))
-        if tiles.layout.field_um != FILTER_FIELD_UM:
+        if tiles.layout.field_um != field_um:
             return tissue_by_area(tiles.layout, seen.layout, tissue)
         tiles.kept = tiles.kept[~np.isin(tiles.kept, list(seen.damaged))]
         return tissue
@@ -259,7 +272,7 @@ class Extractor:
         """A step's result for the sound tiles of a chunk, whose indices it has under "tiles"."""
 
         def read_and_make() -> Arrays:
-            pixels = np.empty((len(chunk), TILE_PX, TILE_PX, 3), np.uint8)
+            pixels = np.empty((len(chunk), tiles.layout.pixels, tiles.layout.pixels, 3), np.uint8)
             sound: list[int] = []
             for index in chunk.tolist():
                 try:
@@ -285,8 +298,9 @@ class Extractor:
         return result
 
 
-# Stands in for a chunk with no sound tile, so that its empty result still has the right width.
-_GLASS = np.full((1, TILE_PX, TILE_PX, 3), 255, np.uint8)
+def _on_any_number(function: TileFunction, pixels: np.ndarray) -> np.ndarray:
+    """Glass stands in for a chunk with no sound tile, so that its empty result still has the right width."""
+    return function(pixels if len(pixels) else np.full((1, *pixels.shape[1:]), 255, np.uint8))[: len(pixels)]
 
 
 def _measure_quality(pixels: np.ndarray) -> Arrays:

@@ -32,6 +32,7 @@ class Layout:
     geometry: SlideGeometry | None = None  # None for ready-cut tiles and plain features
     pictures: dict[str, np.ndarray] = field(default_factory=dict)  # the overview and its masks, as image files
     omitted: int = 0  # ready-cut images of the wrong size or shape
+    pixels: int = TILE_PX  # at which a slide's tiles are read; it isn't stored
 
     def __len__(self) -> int:
         return len(self.corners)

@@ -24,6 +24,7 @@ Fields = Annotated[
 class Preprocessing(BaseModel, frozen=True, extra="forbid", defer_build=True):
     field_um: Fields = (USUAL_FIELD_UM,)
     keep: Annotated[tuple[str, ...], BeforeValidator(parse_keep)] = ("TUM",)
+    filter: str = "starter"
     stain: StainMethod = "macenko"
     stain_reference: Literal["tcga", "cohort"] = "tcga"
     cohort_stains: tuple[tuple[float, float, float, float], ...] = ()  # each stain's vector and strength, once fitted

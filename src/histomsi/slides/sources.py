@@ -101,7 +101,7 @@ class SlideSource(TileSource):
 
     @as_unreadable()
     def tile(self, layout: Layout, index: int) -> np.ndarray:
-        return self._open().tile(layout.corners[index], layout.field_um, TILE_PX)
+        return self._open().tile(layout.corners[index], layout.field_um, layout.pixels)
 
     def close(self) -> None:
         if self._slide:

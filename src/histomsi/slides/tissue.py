@@ -1,5 +1,6 @@
 """The nine tissue classes, and when a slide has enough of those that a model needs."""
 
+import re
 from collections.abc import Sequence
 
 import cv2
@@ -18,8 +19,23 @@ TISSUE_NAMES = {
     "NORM": "normal mucosa",
     "STR": "stroma",
     "TUM": "tumour",
+    "OTHER": "not tumour",
 }
-TISSUE_CLASSES = tuple(TISSUE_NAMES)
+# A filter that knows only tumour has a tenth column for all the rest.
+*_NINE, OTHER = TISSUE_NAMES
+TISSUE_CLASSES = tuple(_NINE)
+# In this order, since "cancer-associated stroma" isn't tumour and "normal mucosa" isn't mucin.
+_SPELLINGS = {
+    "STR": "^str$|strom",
+    "NORM": "norm|mucosa",
+    "ADI": "^adi|^fat",
+    "BACK": "^back|empty|glass",
+    "DEB": "^deb|necro",
+    "LYM": "^lym",
+    "MUC": "^muc",
+    "MUS": "^mus$|muscle",
+    "TUM": "^tum|carcinoma|^cancer",
+}
 TUMOUR = TISSUE_CLASSES.index("TUM")
 KEEP_ALL = ("all",)
 FILTER_FIELD_UM = 256.0
@@ -28,29 +44,37 @@ CONVINCING_SHARE = 1 / 6
 FOCUS_TILES = 10
 
 
+def tissue_class(name: str) -> str | None:
+    """The class that a folder or a published model means by this name."""
+    letters = re.sub("[^a-z]", "", name.lower())
+    if re.match("no[nt]?(tum|canc|carc)", letters):
+        return None
+    return next((code for code, pattern in _SPELLINGS.items() if re.search(pattern, letters)), None)
+
+
 def parse_keep(names: str | Sequence[str]) -> tuple[str, ...]:
     words = ",".join([names] if isinstance(names, str) else names).upper().replace(",", " ").split()
     if "ALL" in words:
         return KEEP_ALL
-    if not words or set(words) - set(TISSUE_CLASSES):
+    if not words or set(words) - set(TISSUE_NAMES):
         known = ", ".join(f"{code} ({name})" for code, name in TISSUE_NAMES.items())
         raise InputError(f"--keep takes all, or some of {known}. It was given {' '.join(words)!r}.")
-    return tuple(code for code in TISSUE_CLASSES if code in words)
+    return tuple(code for code in TISSUE_NAMES if code in words)
 
 
 def is_kept(tissue: np.ndarray, keep: Sequence[str]) -> np.ndarray:
     """Which tiles, given by their class probabilities, are of a class in `keep`."""
-    return np.isin(tissue.argmax(axis=1), [TISSUE_CLASSES.index(code) for code in keep])
+    return np.isin(tissue.argmax(axis=1), [list(TISSUE_NAMES).index(code) for code in keep])
 
 
 def tissue_by_area(layout: Layout, classified: Layout, tissue: np.ndarray) -> np.ndarray:
     """Class probabilities for tiles of another field: the mean over the classified tissue that they cover."""
     assert layout.geometry
     cells = classified.cells()
-    grid = np.zeros((*(cells.max(axis=0) + 2), len(TISSUE_CLASSES)), np.float32)
+    grid = np.zeros((*(cells.max(axis=0) + 2), tissue.shape[1]), np.float32)
     grid[tuple(cells.T)] = tissue
     count = 4 * int(np.ceil(layout.field_um / classified.field_um))
-    covered = np.zeros((len(layout), len(TISSUE_CLASSES)), np.float32)
+    covered = np.zeros((len(layout), tissue.shape[1]), np.float32)
     covered[:, TISSUE_CLASSES.index("BACK")] = 1e-6
     for step in np.ndindex(count, count):
         points = layout.corners - layout.geometry.origin_um + (np.array(step) + 0.5) / count * layout.field_um

@@ -21,7 +21,7 @@ from histomsi.errors import InputError
 from histomsi.methods.method import Cohort, Workshop
 from histomsi.methods.model import Model
 from histomsi.methods.predictor import Panel
-from histomsi.methods.recipe import LinearRecipe, Recipe
+from histomsi.methods.recipe import LinearRecipe, PublishedRecipe, Recipe
 from histomsi.methods.tile_features import TileFeatures
 from histomsi.methods.validation import Trainer
 from histomsi.networks.encoders import encoder_name
@@ -73,7 +73,12 @@ def audit(
             raise InputError("A model has its own encoder. Give --model or --encoder, not both.")
         if loaded and not loaded.card.recipe.reads_images:
             raise InputError("That model reads no images, so there is nothing of it to audit. Leave out --model.")
-        inherited = loaded.card.recipe.model_dump(include=set(Preprocessing.model_fields)) if loaded else {}
+        is_published = loaded is not None and isinstance(loaded.card.recipe, PublishedRecipe)
+        inherited = (
+            loaded.card.recipe.model_dump(include=set(Preprocessing.model_fields))
+            if loaded and not is_published
+            else {}
+        )
         asked = (
             inherited | QUICK | asked_preprocessing(options) | ({"encoder": encoder_name(encoder)} if encoder else {})
         )
@@ -102,7 +107,7 @@ def audit(
         biases = biases.loc[labels.index]
         findings = audit_cohort(bags, labels, biases, columns, scores, held_out_scores=cross_validate, seed=seed)
         if loaded:
-            if loaded.tunings:  # the cohort was audited through the encoder as it was before
+            if loaded.tunings or is_published:  # the cohort was audited through another encoder
                 bags = [
                     bag
                     for bag in patients.bags(model_features(loaded, run)[0])

@@ -20,6 +20,7 @@ from histomsi.errors import InputError
 from histomsi.methods.calibration import Calibration, LocalShift
 from histomsi.methods.model import Model
 from histomsi.methods.recognition import KnownPatients
+from histomsi.networks.tissue_models import STARTER
 from histomsi.reports.training import write_calibration_report
 from histomsi.stats.calibration import are_probabilities
 from histomsi.workflows.evaluate import join_table
@@ -135,10 +136,10 @@ def _adjust(
 
 
 def _as_it_was_run(model: Model, scores: ScoreTable, record: RunRecord) -> Model:
-    """The model with the --stain and --keep that made the scores, since the new threshold holds only for those."""
+    """The model with the --stain, --keep and --filter that made the scores: the new threshold holds only for those."""
     makers = set(scores.table.distinct("model")) if "model" in scores.table.columns else set()
-    for _, stain, keep in (words for maker in makers if len(words := maker.split()) == 3):
-        model = model.with_preprocessing(stain=stain, keep=keep.split("+"))
+    for _, stain, keep, *other in (words for maker in makers if len(words := maker.split(maxsplit=3)) >= 3):
+        model = model.with_preprocessing(stain=stain, keep=keep.split("+"), filter=other[0] if other else STARTER)
     if makers - {model.id}:
         raise InputError(f"{scores.table.name} was made by another model. Give that one with --model.")
     if "fold" in scores.table.columns:

@@ -18,7 +18,7 @@ from histomsi.slides.extraction import Extractor
 from histomsi.slides.feature_files import Features, is_others_feature_file, write_feature_file
 from histomsi.slides.layout import EXPORT_FORMAT
 from histomsi.slides.preprocessing import Preprocessing
-from histomsi.slides.tissue import TISSUE_CLASSES
+from histomsi.slides.tissue import TISSUE_NAMES
 from histomsi.workflows.output import claim_folder, refuse_to_overwrite
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import Inputs, SlideOptions, SlideRun, asked_preprocessing, input_list
@@ -80,7 +80,7 @@ def _export(
     write: Callable[[Extractor, RegionTiles, Path], None],
 ) -> Export:
     # Every class is kept, and recorded, so that a model can later choose its own.
-    settings = {"keep": TISSUE_CLASSES} | settings | asked_preprocessing(options)
+    settings = {"keep": list(TISSUE_NAMES)} | settings | asked_preprocessing(options)
     preprocessings = [validated(Preprocessing, settings | {"field_um": field}) for field in fields]
     record = RunRecord(command, {**options, **settings, "field_um": fields}, input_list(inputs))
     folder = claim_folder(out, command)

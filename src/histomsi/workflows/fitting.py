@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,16 @@ from histomsi.cohort.labels import LabelCoding
 from histomsi.cohort.text import listing
 from histomsi.cohort.variables import ClinicalCoding, Encoded
 from histomsi.errors import InputError
-from histomsi.methods.method import Cohort, Workshop
+from histomsi.methods.method import Cohort, Weights, Workshop
 from histomsi.methods.model import Model, ModelCard, TargetCard
 from histomsi.methods.predictor import Panel
 from histomsi.methods.recipe import Recipe
 from histomsi.methods.recipe_files import RecipeFile
 from histomsi.methods.recognition import FamiliarTissue, KnownPatients
 from histomsi.methods.validation import Trainer
-from histomsi.networks.tissue_filter import TissueHead
+from histomsi.networks.encoders import find_encoder
+from histomsi.networks.tissue_classifier import TissueClassifier
+from histomsi.networks.tissue_models import find_tissue_model
 from histomsi.progress import progress
 from histomsi.reports.training import TrainingAccount, write_training_report
 from histomsi.workflows import scoring, training_columns
@@ -116,7 +118,9 @@ def fit_entry(study: Study, entry: Entry, extracted: TrainingBags, folds: Folds,
         _card(study, entry, final, labels.iloc[learned], evaluation, validation.with_less, fp32=extracted.fp32),
         KnownPatients.of([trainer.cohort.bags[patient] for patient in learned.tolist()]),
         _familiar(trainer, final.panel, learned[trainer.cohort.has_image[learned]].tolist()),
+        find_tissue_model(trainer.recipe.filter).own,
     )
+    model = _carrying_its_encoder(model)
     record.counts["patients"] = len(labels)
     record.write(folder)
     with record.stage("report"):
@@ -178,6 +182,17 @@ def _audit(study: Study, final: _Final, labels: pd.DataFrame, validation: CrossV
     return audit_cohort(bags, labels.loc[names], biases, shown, validation.scores(names), seed=study.plan.seed)
 
 
+def _carrying_its_encoder(model: Model) -> Model:
+    """A model that started from a tissue classifier's encoder holds those weights itself."""
+    recipe = model.card.recipe
+    start = find_encoder(recipe.encoder) if model.card.encoder_identity and Path(recipe.encoder).exists() else None
+    if not isinstance(start, TissueClassifier):
+        return model
+    named = {"recipe": recipe.model_copy(update={"encoder": start.encoder}), "encoder_identity": start.encoder_identity}
+    tunings: list[Weights] = [{**start.tuned, **own} for own in model.tunings or [{}] if start.tuned or own]
+    return replace(model, card=model.card.model_copy(update=named), tunings=tunings)
+
+
 def _familiar(trainer: Trainer, panel: Panel, patients: Sequence[int]) -> FamiliarTissue:
     if not panel.tunings:
         return FamiliarTissue.of([trainer.cohort.bags[patient].features for patient in patients])
@@ -215,7 +230,7 @@ def _card(
             for name, coding in entry.codings.items()
         },
         fp32_only=fp32,
-        tissue_filter=TissueHead.load().identity,
+        tissue_filter=find_tissue_model(recipe.filter).identity,
     )
 
 

@@ -17,6 +17,7 @@ RESULTS: dict[str, set[str]] = {
     "embed": set(),
     "predict": {*_EVALUATION, *_SCORES, "contributions.csv", FINGERPRINTS},
     "train": {*_EVALUATION, *_SCORES, "repeats.csv", "comparison.csv", "model.safetensors", "audit.json"},
+    "train-filter": {"report.html", "metrics.json", "filter.safetensors"},
     "evaluate": _EVALUATION,
     "calibrate": {*_EVALUATION, "model.safetensors"},
     "audit": {"report.html", "audit.json"},

@@ -19,9 +19,9 @@ from histomsi.cohort.tables import TableSource
 from histomsi.cohort.variables import Encoded
 from histomsi.errors import InputError, RegionError
 from histomsi.methods.model import Model
+from histomsi.methods.recipe import PublishedRecipe
 from histomsi.methods.recognition import REMEMBERED_TILES
 from histomsi.methods.tile_features import TileFeatures
-from histomsi.networks.tissue_filter import TissueHead
 from histomsi.progress import progress
 from histomsi.reports.geojson import geojson_path, is_others_geojson
 from histomsi.reports.prediction import PredictionAccount, write_prediction_report
@@ -133,8 +133,8 @@ def model_features(model: Model, run: SlideRun) -> tuple[list[RegionTiles], Extr
             raise RegionError(
                 "pixels, but the model was trained on features that histomsi didn't make", "Give such features"
             )
-        if model.tunings and not tiles.has_pixels:
-            raise RegionError("features, but the model has tuned its own encoder", "Give the slide itself")
+        if (model.tunings or isinstance(recipe, PublishedRecipe)) and not tiles.has_pixels:
+            raise RegionError("features, but the model has an encoder of its own", "Give the slide itself")
         extractor.select(tiles)
         tiles.require_weights(model.card.encoder_identity)
 
@@ -144,7 +144,8 @@ def model_features(model: Model, run: SlideRun) -> tuple[list[RegionTiles], Extr
 
     recipe = model.card.recipe
     extractor = run.extractor(
-        recipe, network=model.network, score_shift=model.score_shift, fp32=model.card.fp32_only, scoring=True,
+        recipe, network=model.network, tissue_model=model.own_filter and model.tissue_model(),
+        score_shift=model.score_shift, fp32=model.card.fp32_only, scoring=True,
         views=recipe.scoring_views,
     )  # fmt: skip
     return run.work(extractor, [select, embed], run.regions) if recipe.reads_images else [], extractor
@@ -189,8 +190,8 @@ def _departures(trained: Model, used: Model, results: list[RegionTiles]) -> Iter
     if recipe.keep != own.keep and any(tiles.layout.geometry for tiles in results):
         yield f"The model was trained on {', '.join(own.keep)} tiles. Other tissue is scored as if it were that."
     is_filtered = recipe.filters and any(tiles.tissue is not None for tiles in results)
-    if is_filtered and trained.card.tissue_filter != TissueHead.load().identity:
-        yield "The tissue filter has changed since this model was trained. Check its calibration on your own cases."
+    if is_filtered and trained.card.tissue_filter not in {None, used.tissue_model().identity}:
+        yield "This model was trained with another tissue filter. Check its calibration on your own cases."
     present = {part.layout.field_um for tiles in results if not tiles.error for part in tiles.all_fields}
     if present and (lacking := [f"{field:g}" for field in recipe.field_um if field not in present]):
         yield f"No input has tiles of {', '.join(lacking)} µm, which the model also learned from."

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from histomsi.errors import InputError, RegionError
 from histomsi.networks.encoders import encoder_network
-from histomsi.networks.tissue_filter import TissueFilter
+from histomsi.networks.tissue_models import TissueFilter, TissueModel, find_tissue_model
 from histomsi.progress import progress
 from histomsi.runtime.network import Network
 from histomsi.runtime.runner import Compute, Runner, ScoreShift, open_runner
@@ -36,6 +36,7 @@ class SlideOptions(TypedDict, total=False):
     mpp: float | None
     roi: str | Path | None
     keep: str | Sequence[str] | None
+    filter: str | Path | None
     stain: str | None
     precision: str
     device: str
@@ -50,7 +51,8 @@ def input_list(inputs: Inputs | None) -> list[Any]:
 
 
 def asked_preprocessing(options: SlideOptions) -> dict[str, Any]:
-    return {name: value for name in ("keep", "stain") if (value := options.get(name))}
+    asked = {name: value for name in ("keep", "stain") if (value := options.get(name))}
+    return asked | ({"filter": find_tissue_model(str(options["filter"])).name} if options.get("filter") else {})
 
 
 class SlideRun:
@@ -80,6 +82,7 @@ class SlideRun:
         preprocessing: Preprocessing,
         *,
         network: Callable[[], Network] | None = None,
+        tissue_model: TissueModel | None = None,
         score_shift: ScoreShift | None = None,
         fp32: bool = False,
         **settings: Any,
@@ -90,9 +93,12 @@ class SlideRun:
             return self._noted(open_runner(chosen, compute, score_shift))
 
         def tissue_filter() -> TissueFilter:
-            opened = TissueFilter.open(self.compute)
-            self._noted(opened.runner)
-            return opened
+            model = tissue_model or find_tissue_model(preprocessing.filter)
+            if not set(preprocessing.keep) & set(model.classes):
+                raise InputError(
+                    f"The tissue filter knows only {', '.join(model.classes)}. Choose among them with --keep."
+                )
+            return TissueFilter(self._noted(open_runner(model.network(), self.compute)), model)
 
         store = Store(self._store)
         return Extractor(preprocessing, store, self._once(tissue_filter), self._once(encoder), map, **settings)
@@ -136,8 +142,8 @@ class SlideRun:
                 for pool in pools:
                     pool.shutdown(wait=False, cancel_futures=True)
 
-    def account(self, results: Sequence[RegionTiles]) -> None:
-        """Put in the record what was skipped, assumed or lost."""
+    def account(self, results: Sequence[RegionTiles], *, notes: bool = True) -> None:
+        """Put in the record what was skipped or lost, and with `notes` what was assumed."""
         for tiles in results:
             name, geometry = tiles.region.name, tiles.layout.geometry
             if tiles.error:
@@ -146,6 +152,8 @@ class SlideRun:
                 self.record.note(f"{name}: left out {len(tiles.damaged)} damaged tiles.")
             elif geometry and geometry.damaged_share:
                 self.record.note(f"{name}: left out {geometry.damaged_share:.1%} of the slide, which is damaged.")
+            if not notes:
+                continue
             if isinstance(tiles.region.source, ReadyCutTiles) and not tiles.error:
                 scale = (
                     "" if self.reading.mpp else f", each {tiles.layout.field_um:g} µm wide (--mpp gives their scale)"

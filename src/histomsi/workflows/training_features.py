@@ -25,7 +25,7 @@ from histomsi.slides.regions import Region
 from histomsi.slides.stain import Stains, typical_stains
 from histomsi.slides.tile_folders import ReadyCutTiles
 from histomsi.workflows.patients import Patients
-from histomsi.workflows.slide_run import SlideRun
+from histomsi.workflows.slide_run import SlideRun, Step
 
 CHECKED_REGIONS = 8
 CHECKED_TILES = 12
@@ -71,17 +71,8 @@ class TrainingBags:
             find_encoder(recipe.encoder)
         if recipe.stain_reference == "cohort" and recipe.stain != "none" and not recipe.cohort_stains:
             recipe = _with_cohort_stains(run, regions, recipe)
-        views = recipe.training_views if recipe.depth == "frozen" else ()
-        extractor = run.extractor(recipe, fp32=fp32, scoring=True, views=views)
-        steps, inputs = [Extractor.select, Extractor.embed], stored_features
-        if recipe.depth == "tuned":
-            trunk = _Activations(
-                run.extractor(recipe, network=lambda: trunk_network(recipe.encoder), fp32=fp32), recipe
-            )
-            steps, inputs = [*steps, trunk.prepare], trunk.read  # type: ignore[list-item]
-        elif recipe.depth == "full":
-            inputs = _Pixels(extractor).read
-        results = run.work(extractor, steps, regions)
+        extractor, steps, inputs = depth_steps(run, recipe, fp32=fp32)
+        results = run.work(extractor, [Extractor.select, *steps], regions)
         usable = [tiles for tiles in results if not tiles.error]
         if not usable:
             raise InputError(
@@ -113,6 +104,17 @@ class TrainingBags:
                 self.run.record.note(f"On the training tiles {runner.precision} {reason}, so this model runs in fp32.")
                 return False
         return True
+
+
+def depth_steps(run: SlideRun, recipe: Recipe, *, fp32: bool = False) -> tuple[Extractor, list[Step], TileInputs]:
+    """What is done with selected tiles at the recipe's depth, and how training then reads them."""
+    extractor = run.extractor(
+        recipe, fp32=fp32, scoring=True, views=recipe.training_views if recipe.depth == "frozen" else ()
+    )
+    if recipe.depth == "tuned":
+        trunk = _Activations(run.extractor(recipe, network=lambda: trunk_network(recipe.encoder), fp32=fp32), recipe)
+        return extractor, [Extractor.embed, trunk.prepare], trunk.read
+    return extractor, [Extractor.embed], _Pixels(extractor).read if recipe.depth == "full" else stored_features
 
 
 @dataclass(frozen=True)

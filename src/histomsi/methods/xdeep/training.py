@@ -9,7 +9,7 @@ import torch
 
 from histomsi.methods.checkpoints import resumable_steps
 from histomsi.methods.method import Cohort, Job, Workshop
-from histomsi.methods.network_method import Member, NetworkMethod, require_finite_loss, standardisation
+from histomsi.methods.network_method import Member, NetworkMethod, rate_share, require_finite_loss, standardisation
 from histomsi.methods.recipe import XDeepRecipe
 from histomsi.methods.xdeep.ablation import PATIENT, Adversaries, dependence
 from histomsi.methods.xdeep.sampling import BagSampler, Batch
@@ -17,7 +17,6 @@ from histomsi.methods.xdeep.scorer import Judge, network_arrays, network_from, n
 from histomsi.networks.tuning import LearningEncoder
 from histomsi.networks.xdeep import XDeep, masked_loss
 
-WARM_UP_SHARE = 0.1
 RAMP_SHARE = 0.4
 EARLIER_SHARE = 0.7
 # Below this width the conversions cost more than half precision saves.
@@ -50,7 +49,7 @@ class XDeepTraining(NetworkMethod):
         adversaries = Adversaries({name: np.where(is_control, own, -1) for name, own in biases.items()}, recipe.width)
         adversaries.to(self._device)
         optimiser = self._optimiser(torch.optim.AdamW, network, encoder)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _rate_share(step, recipe.steps))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: rate_share(step, recipe.steps))
         rivals = torch.optim.Adam([{"params": list(adversaries.parameters())}], recipe.rate, fused=True)
         parts = {"adversaries": adversaries, "optimiser": optimiser, "schedule": schedule, "rivals": rivals}
         state: dict[str, Any] = {"log": []}
@@ -111,11 +110,6 @@ class XDeepTraining(NetworkMethod):
             rows = np.concatenate([self._training_rows(patient, tiles, rng) for patient, tiles in bags if len(tiles)])
             features[self._tensor(is_tile)] = encoder.in_chunks(self._training_inputs(rows, rng))
         return network.patient_features(features, *(part.to(self._device) for part in padded(self._recipe, fields)))
-
-
-def _rate_share(step: int, steps: int) -> float:
-    """A short rise, then half a cosine."""
-    return float(min((step + 1) / (WARM_UP_SHARE * steps + 1), 1) * (1 + np.cos(np.pi * step / steps)) / 2)
 
 
 def _descend(optimiser: torch.optim.Optimizer, loss: torch.Tensor) -> None:
