@@ -76,7 +76,7 @@ def test_a_marked_tile_is_where_the_heatmap_the_geojson_and_the_pixels_say(tmp_p
     y, x = np.argwhere(picture[..., 2] > picture[..., 0] + 60.0).mean(axis=0) / picture.shape[:2]
     assert (x * 10.6, y * 6.6) == pytest.approx((9.5, 5.5), abs=0.1)
 
-    write_tile_geojson(tmp_path / "a.geojson", tiles, {"msi": scores})
+    write_tile_geojson(tmp_path / "a.geojson", (tiles, {"msi": scores}))
     hottest = json.loads((tmp_path / "a.geojson").read_text())["features"][darkest]
     assert hottest["geometry"]["coordinates"] == [
         [[2016, 1120], [2240, 1120], [2240, 1344], [2016, 1344], [2016, 1120]]
@@ -91,7 +91,7 @@ def test_qupath_coordinates_start_at_the_scanned_bounds(tmp_path):
     slide = Slide(pyramid)
     layout = survey(slide, 256, [[square]])
     assert np.array_equal(slide.tile(layout.corners[0], 256, 224), section()[224:448, 448:672])
-    write_tile_geojson(tmp_path / "a.geojson", RegionTiles(None, layout=layout, kept=np.arange(len(layout))), {})
+    write_tile_geojson(tmp_path / "a.geojson", (RegionTiles(None, layout=layout, kept=np.arange(len(layout))), {}))
     (tile,) = json.loads((tmp_path / "a.geojson").read_text())["features"]
     assert tile["geometry"]["coordinates"] == [square]
 

@@ -12,9 +12,10 @@ from made_up import save_tiff, section
 from safetensors.torch import save_file
 
 import histomsi
+from histomsi.arrays import Arrays
 from histomsi.errors import InputError
 from histomsi.networks.tissue_models import find_tissue_model
-from histomsi.slides.synthetic import probe_tiles
+from histomsi.slides.synthetic import MPP, probe_tiles
 from histomsi.slides.tissue import TISSUE_NAMES, tissue_class
 
 
@@ -54,6 +55,7 @@ def test_scores_equal_tiatoolboxs_and_can_be_calibrated(tmp_path, build):
             module.momentum = 1  # so that random weights still give varied scores
         network.train()(pixels)
         network.classifier.weight *= 10
+        network.classifier.bias -= network.eval()(pixels).log().median(dim=0).values
         expected = network.eval()(pixels)[:, 1].numpy()
     torch.save(weights := network.state_dict(), file := tmp_path / "resnet34-idars-msi.pth")
     names = [f"p{number:02d}" for number in range(10)] + ["TCGA-AA-0001"] * 2
@@ -80,14 +82,11 @@ def test_scores_equal_tiatoolboxs_and_can_be_calibrated(tmp_path, build):
 
 
 def test_each_filter_has_its_own_scale_and_class_order(tmp_path):
-    slide = save_tiff(tmp_path / "a.tiff", section(2, 2))
+    slide = save_tiff(tmp_path / "a.tiff", cv2.resize(section(2, 2), None, fx=2, fy=2), MPP / 2)
 
     def classes(file):
-        histomsi.predict(
-            slide, tmp_path / "out", filter=file, keep=[*list(TISSUE_NAMES)[:8], "OTHER"], precision="fp32", explain=0
-        )
-        drawn = json.loads((tmp_path / "out/a.geojson").read_text())["features"]
-        return [feature["properties"]["classification"]["name"] for feature in drawn]
+        (folder,) = histomsi.tile(slide, tmp_path / file.stem, filter=file, precision="fp32").regions["path"]
+        return [list(TISSUE_NAMES)[row.argmax()] for row in Arrays.load(folder / "tiles.safetensors")["tissue"]]
 
     assert classes(always(tmp_path / "resnet18-kather100k.pth", "resnet18", 9, 1)) == ["NORM"] * 4
     assert classes(always(tmp_path / "resnet18-idars-tumour.pth", "resnet18", 2, 0)) == ["OTHER"] * 4

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.metrics import classification_report
 import histomsi
 from histomsi.analysis.tissue_metrics import tissue_metrics
 from histomsi.errors import InputError
+from histomsi.methods.model import Model
 from histomsi.networks.tissue_classifier import TissueClassifier
 from histomsi.slides.synthetic import MPP, draw_tissue
 
@@ -44,7 +46,9 @@ def test_a_trained_classifier_filters_slides_and_starts_a_patient_model(tmp_path
     rng = np.random.default_rng(2)
     halves = np.hstack([draw_tissue(448, 448, lymphocytes, rng) for lymphocytes in CROWDING.values()])
     slide = save_tiff(tmp_path / "a.tiff", np.pad(halves, [(224,), (224,), (0,)], constant_values=243))
-    histomsi.predict(slide, tmp_path / "new", model=tmp_path / "run", precision="fp32", explain=0)
+    model = Model.load(tmp_path / "run")
+    trusting = replace(model, familiar=replace(model.familiar, limit=np.inf))  # six tiles make nothing familiar
+    histomsi.predict(slide, tmp_path / "new", model=trusting, precision="fp32", explain=0)
     drawn = json.loads((tmp_path / "new/a.geojson").read_text())["features"]
     assert sorted(feature["geometry"]["coordinates"][0][0][0] for feature in drawn) == [224, 224, 448, 448]
 

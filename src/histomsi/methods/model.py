@@ -156,7 +156,9 @@ class Model(Panel):
         card = ModelCard(
             title=f"TIAToolbox's {row.name.partition('@')[0]}",
             about=PUBLISHED_ABOUT.format(row=row),
-            recipe=PublishedRecipe(encoder=row.name, field_um=(row.field_um,), stain="none"),
+            recipe=parse_recipe(
+                {"method": "published", "encoder": row.name, "field_um": row.field_um, "stain": "none"}
+            ),
             encoder_identity=row.identity,
             clinical=ClinicalCoding(),
             targets={row.target: TargetCard(coding=coding, positives=0, negatives=0)},

@@ -144,7 +144,7 @@ def model_features(model: Model, run: SlideRun) -> tuple[list[RegionTiles], Extr
 
     recipe = model.card.recipe
     extractor = run.extractor(
-        recipe, network=model.network, tissue_model=model.own_filter and model.tissue_model(),
+        recipe, network=model.network, tissue_model=model.tissue_model() if model.own_filter else None,
         score_shift=model.score_shift, fp32=model.card.fp32_only, scoring=True,
         views=recipe.scoring_views,
     )  # fmt: skip

@@ -110,7 +110,8 @@ def _class_files(folder: Path, record: RunRecord) -> dict[str, list[Path]]:
     folder = folder.expanduser()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
-    found, others = defaultdict(list), []
+    found: dict[str, list[Path]] = defaultdict(list)
+    others = []
     for own in sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))):
         if (code := tissue_class(own.name)) is None:
             others.append(own.name)
