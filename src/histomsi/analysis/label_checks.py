@@ -22,8 +22,8 @@ GIVES_AWAY = 0.9
 
 REMEDIES = {
     "tile_count": (
-        "A model that pools by maximum, attention or spread can learn the count in place of the tissue. Use the same "
-        "number of tiles for every patient, or a mean over tiles, as the linear recipe does."
+        "A model that pools by maximum, attention or spread can learn the count in place of the tissue. histomsi's "
+        "methods guard against that. For another tool, use the same number of tiles for every patient."
     ),
     "bias_predicts_label": (
         "A model that recognises {name} will look better than it is. Cross-validate with --group {name}, and report "
