@@ -10,6 +10,7 @@ __all__ = [
     "Model",
     "audit",
     "calibrate",
+    "dearray",
     "demo",
     "embed",
     "encoders",
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from histomsi.workflows.audit import audit
     from histomsi.workflows.calibrate import calibrate
     from histomsi.workflows.comparison import Comparison
+    from histomsi.workflows.dearray import dearray
     from histomsi.workflows.demo import demo
     from histomsi.workflows.encoders import encoders
     from histomsi.workflows.evaluate import evaluate

@@ -32,6 +32,8 @@ Biases = Annotated[list[str] | None, option("Column of sites, scanners or the li
 ModelFile = Annotated[str | None, option("A model file, or a published one's name. Default: the starter.", "FILE")]
 Fields = Annotated[list[float] | None, option("Width of a tile in µm. Default: 256.", "UM")]
 Seed = Annotated[int, option("Seed of the folds and tests. Default: 0.", "N")]
+Flip = Annotated[bool, option("The section is the map's mirror image.", None, "TMAs", "--flip")]
+ORIGIN_HELP = "Where in the scan the map's top left cell lies: top-left, top-right, bottom-left or bottom-right."
 
 
 def slide_options(

@@ -13,6 +13,7 @@ _EVALUATION = {"report.html", "metrics.json", "evaluation.json"}
 _SCORES = {"predictions.csv", "regions.csv", "top_tiles.csv"}
 # Beside run.json, which a command writes before any of these, and so marks them as its own.
 RESULTS: dict[str, set[str]] = {
+    "dearray": {"cores.csv"},
     "tile": set(),
     "embed": set(),
     "predict": {*_EVALUATION, *_SCORES, "contributions.csv", FINGERPRINTS},

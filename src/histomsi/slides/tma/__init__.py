@@ -1,0 +1,1 @@
+"""Tissue microarrays: finding the cores, fitting their grid, and joining it to the laboratory's map."""

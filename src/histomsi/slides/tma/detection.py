@@ -1,0 +1,155 @@
+"""Finding the cores in an overview, of any stain and with no scale: they are discs, mostly of one size."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from scipy.spatial import KDTree
+
+from histomsi.slides.slide import resized
+
+SEARCH_PX = 1024  # the longer side, while the cores' size is unknown
+CORE_PX = 32  # a core's diameter, once it is known
+SMALLEST_RADIUS_PX = 4
+# In grey levels. A noisy scan raises them.
+LEAST_CONTRAST, LEAST_TINT, LEAST_TEXTURE = 3.0, 3.0, 1.0
+# Shares of a core's area.
+SOLID, FRAGMENT, TRACE, SPECK = 0.45, 0.2, 0.12, 0.03
+LEAST_SPACING = 0.8  # diameters between the centres of two cores
+REACH = 0.65  # diameters from its centre, within which tissue is a core's own
+
+
+@dataclass(frozen=True)
+class Spots:
+    """Tissue that may be cores, in the overview's pixels."""
+
+    centres: np.ndarray  # (n, 2): x and y
+    diameters: np.ndarray
+    fills: np.ndarray  # the share of a usual core's area that each one covers
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def __getitem__(self, which: np.ndarray) -> "Spots":
+        return Spots(self.centres[which], self.diameters[which], self.fills[which])
+
+
+def find_spots(image: np.ndarray) -> Spots:
+    coarse, zoom = _zoomed(image, min(SEARCH_PX / max(image.shape), 1))
+    diameter = usual_diameter(_stands_out(coarse, max(coarse.shape) // 3))
+    if not diameter:
+        return Spots(np.empty((0, 2)), np.empty(0), np.empty(0))
+    diameter /= zoom.mean()
+    # Enlarging would smooth away the texture that shows pale tissue.
+    fine, zoom = _zoomed(image, min(CORE_PX / diameter, 1))
+    diameter *= zoom.mean()
+    tissue = _without_litter(_stands_out(fine, round(2.5 * diameter)), diameter)
+    spots = _measured(tissue, _peaks(tissue, diameter), diameter)
+    return Spots(spots.centres / zoom, spots.diameters / zoom.mean(), spots.fills)
+
+
+def usual_diameter(tissue: np.ndarray) -> float:
+    """The size of disc that explains most of a mask, or 0 if none does."""
+    mask = tissue.astype(np.float32)
+    radii = SMALLEST_RADIUS_PX * 1.12 ** np.arange(np.log(min(mask.shape) / 2 / SMALLEST_RADIUS_PX) / np.log(1.12))
+    merits = []
+    for radius in radii:
+        small, _ = _zoomed(mask, SMALLEST_RADIUS_PX / radius)
+        likeness = disc_likeness(small, 2 * SMALLEST_RADIUS_PX)
+        peaks = likeness[(likeness == cv2.dilate(likeness, np.ones((7, 7), np.uint8))) & (likeness > 0.3)]
+        # Specks are many and a control tissue is large, so neither number nor area alone may decide.
+        merits.append((peaks**4).sum() * radius**1.5)
+    return 2 * float(radii[np.argmax(merits)]) if any(merits) else 0
+
+
+def _zoomed(image: np.ndarray, zoom: float) -> tuple[np.ndarray, np.ndarray]:
+    size = np.array(image.shape[1::-1])
+    wanted = np.maximum(np.rint(size * zoom), 1).astype(int)
+    return resized(image, *wanted.tolist()), wanted / size
+
+
+def _stands_out(image: np.ndarray, window: int) -> np.ndarray:
+    """What is darker than the glass round it, and tinted or textured. Shadows and dust out of focus are neither."""
+    smooth = cv2.GaussianBlur(image.astype(np.float32), (0, 0), 0.8)
+    # A closing follows uneven light, and the steps to white padding or to black that was never scanned.
+    glass = cv2.morphologyEx(cv2.medianBlur(image, 5), cv2.MORPH_CLOSE, np.ones((window | 1, window | 1), np.uint8))
+    absorbed = glass - smooth
+    scanned = (glass.min(axis=2) < 255) & (glass.max(axis=2) > 60)
+    sample = np.s_[::3, ::3]
+    where = scanned[sample] if scanned.mean() > 0.2 else np.ones_like(scanned[sample])
+    darkness = absorbed[sample][where].sum(axis=1)
+    clear = darkness <= np.quantile(darkness, 0.4)
+    absorbed -= np.median(absorbed[sample][where][clear], axis=0)
+    red, green, blue = cv2.split(absorbed)
+    contrast = np.maximum(np.maximum(red, green), blue)
+    tint = contrast - np.minimum(np.minimum(red, green), blue)
+    grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    texture = cv2.blur(np.abs(grey - cv2.GaussianBlur(grey, (0, 0), 1.2)), (3, 3))
+    noise = float(np.median(texture[sample][where][clear]))
+    marked = (tint > max(LEAST_TINT, 2 * noise)) | (texture > max(LEAST_TEXTURE, 2.5 * noise))
+    # The blur at a dark core's edge is no part of it.
+    dark = (contrast > max(LEAST_CONTRAST, 2 * noise)) & (contrast > 0.25 * cv2.dilate(contrast, np.ones((3, 3))))
+    return dark & _discs_filled(marked & dark)
+
+
+def _discs_filled(mask: np.ndarray) -> np.ndarray:
+    """A smooth grey core shows only its rim."""
+    filled = mask.astype(np.uint8)
+    for outline in cv2.findContours(filled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
+        if cv2.contourArea(outline) > 0.7 * np.pi * cv2.minEnclosingCircle(outline)[1] ** 2:
+            cv2.fillPoly(filled, [outline], (1,))
+    return filled.view(bool)
+
+
+def _without_litter(tissue: np.ndarray, diameter: float) -> np.ndarray:
+    """Drop specks, and long things that aren't chains of discs: hairs, pen strokes, the edge of the coverslip."""
+    count, labels, stats, _ = cv2.connectedComponentsWithStats(tissue.view(np.uint8))
+    areas = stats[:, cv2.CC_STAT_AREA] / (np.pi * diameter**2 / 4)
+    lengths = np.hypot(stats[:, cv2.CC_STAT_WIDTH], stats[:, cv2.CC_STAT_HEIGHT]) / diameter
+    likeness = disc_likeness(tissue.astype(np.float32), diameter)
+    is_disc = (likeness > 0.5) & (likeness == cv2.dilate(likeness, np.ones((round(diameter) | 1,) * 2, np.uint8)))
+    discs = np.bincount(labels[is_disc], minlength=count)
+    is_long = (lengths > 7) | ((lengths > 2.5) & (areas < 0.4 * lengths))
+    is_litter = (areas < SPECK) | (is_long & (discs < 0.2 * areas))
+    return tissue & ~is_litter[labels]
+
+
+def disc_likeness(mask: np.ndarray, diameter: float, ring_weight: float = 1) -> np.ndarray:
+    """How full a disc at each place is, less how full the ring round it is."""
+    reach = int(np.ceil(0.65 * diameter))
+    distance = np.hypot(*np.mgrid[-reach : reach + 1, -reach : reach + 1])
+    disc, outer = ((radius + 0.5 - distance).clip(0, 1) for radius in (diameter / 2, 0.63 * diameter))
+    kernel = disc / disc.sum() - ring_weight * (outer - disc) / (outer - disc).sum()
+    return cv2.filter2D(mask, -1, kernel.astype(np.float32), borderType=cv2.BORDER_CONSTANT)
+
+
+def _peaks(tissue: np.ndarray, diameter: float) -> np.ndarray:
+    """The likeliest centres first. Each takes its tissue away, so that a torn core is found beside a whole one."""
+    left = tissue.astype(np.float32)
+    free = np.ones(tissue.shape, np.uint8)
+    centres = []
+    for least in (0.6, 0.4, 0.2, TRACE / 2):
+        likeness = cv2.GaussianBlur(disc_likeness(left, diameter, 0.7), (0, 0), diameter / 16)
+        is_peak = (likeness == cv2.dilate(likeness, np.ones((5, 5), np.uint8))) & (likeness > least)
+        for y, x in np.argwhere(is_peak)[np.argsort(-likeness[is_peak], kind="stable")].tolist():
+            if free[y, x]:
+                centres.append((x, y))
+                cv2.circle(free, (x, y), round(LEAST_SPACING * diameter), (0,), cv2.FILLED)
+                cv2.circle(left, (x, y), round(0.58 * diameter), (0,), cv2.FILLED)
+    return np.array(centres, float).reshape(-1, 2)
+
+
+def _measured(tissue: np.ndarray, centres: np.ndarray, diameter: float) -> Spots:
+    """Centre each spot on the tissue that is nearest to it."""
+    pixels = np.argwhere(tissue)[:, ::-1] + 0.5
+    fills, diameters = np.zeros(len(centres)), np.zeros(len(centres))
+    for _ in range(3 if len(centres) else 0):
+        distances, owners = KDTree(centres).query(pixels, distance_upper_bound=REACH * diameter)
+        areas, *sums = (np.bincount(owners, weights, len(centres) + 1)[:-1] for weights in (None, *pixels.T))
+        centres = np.where(areas[:, None] > 0, np.column_stack(sums) / np.maximum(areas, 1)[:, None], centres)
+        fills = areas / (np.pi * diameter**2 / 4)
+        # A disc's mean squared radius is an eighth of its squared diameter.
+        diameters = np.sqrt(8 * np.bincount(owners, distances**2, len(centres) + 1)[:-1] / np.maximum(areas, 1))
+    if (solid := fills >= SOLID).any():
+        diameters = np.where(fills >= 0.8, diameters, np.median(diameters[solid]))
+    return Spots(centres, diameters, fills)[fills >= TRACE]
