@@ -37,7 +37,7 @@ def _tile_features(tiles: RegionTiles, scores: Mapping[str, np.ndarray]) -> list
     layout, geometry = tiles.layout, tiles.layout.geometry
     assert geometry
     square = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)]) * layout.field_um
-    rings = np.rint((layout.corners[tiles.kept, None] - geometry.origin_um + square) / geometry.mpp).astype(int)
+    rings = np.rint((layout.corners[tiles.kept, None] - geometry.qupath_origin_um + square) / geometry.mpp).astype(int)
     features = []
     for row, (index, ring) in enumerate(zip(tiles.kept, rings.tolist(), strict=True)):
         measurements = {f"{target}_score": round(float(values[row]), 5) for target, values in scores.items()}

@@ -18,11 +18,21 @@ GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 class SlideGeometry(BaseModel, frozen=True):
     mpp: tuple[float, float]
-    origin_um: tuple[float, float]  # the corner of the scanned area, which is QuPath's (0, 0)
+    origin_um: tuple[float, float]  # the corner of the overview and of the grid of tiles
     overview_um_per_px: float
     tissue_mm2: float
     inked_share: float  # of the tiles that hold tissue or ink, those dropped for ink
     damaged_share: float
+    scan_origin_um: tuple[float, float] | None = None  # for a TMA's core, the corner of the scan that it lies in
+
+    @property
+    def is_core(self) -> bool:
+        return self.scan_origin_um is not None
+
+    @property
+    def qupath_origin_um(self) -> tuple[float, float]:
+        """The corner of the scanned area."""
+        return self.scan_origin_um or self.origin_um
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from histomsi.arrays import digest
 from histomsi.errors import RegionError
 from histomsi.slides.layout import TILE_PX, Layout
 from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels, open_pyramid
-from histomsi.slides.roi import read_roi, roi_file
+from histomsi.slides.roi import Polygon, read_roi, roi_file
 from histomsi.slides.slide import Slide
 from histomsi.slides.survey import survey
 
@@ -97,11 +97,14 @@ class SlideSource(TileSource):
         slide = self._open()
         slide.require_detail(field_um, TILE_PX)
         with _SURVEYS:
-            return survey(slide, field_um, read_roi(self._roi) if self._roi else None)
+            return survey(slide, field_um, self.roi())
 
     @as_unreadable()
     def tile(self, layout: Layout, index: int) -> np.ndarray:
         return self._open().tile(layout.corners[index], layout.field_um, layout.pixels)
+
+    def roi(self) -> list[Polygon] | None:
+        return read_roi(self._roi) if self._roi else None
 
     def close(self) -> None:
         if self._slide:

@@ -69,7 +69,7 @@ def is_kept(tissue: np.ndarray, keep: Sequence[str]) -> np.ndarray:
 
 def tissue_by_area(layout: Layout, classified: Layout, tissue: np.ndarray) -> np.ndarray:
     """Class probabilities for tiles of another field: the mean over the classified tissue that they cover."""
-    assert layout.geometry
+    assert classified.geometry
     cells = classified.cells()
     grid = np.zeros((*(cells.max(axis=0) + 2), tissue.shape[1]), np.float32)
     grid[tuple(cells.T)] = tissue
@@ -77,8 +77,8 @@ def tissue_by_area(layout: Layout, classified: Layout, tissue: np.ndarray) -> np
     covered = np.zeros((len(layout), tissue.shape[1]), np.float32)
     covered[:, TISSUE_CLASSES.index("BACK")] = 1e-6
     for step in np.ndindex(count, count):
-        points = layout.corners - layout.geometry.origin_um + (np.array(step) + 0.5) / count * layout.field_um
-        under = np.minimum(points // classified.field_um, np.array(grid.shape[:2]) - 1).astype(int)
+        points = layout.corners - classified.geometry.origin_um + (np.array(step) + 0.5) / count * layout.field_um
+        under = np.clip(points // classified.field_um, -1, np.array(grid.shape[:2]) - 1).astype(int)
         covered += grid[tuple(under.T)]
     return covered / covered.sum(axis=1, keepdims=True)
 
@@ -87,6 +87,10 @@ def require_tumour(layout: Layout, tissue: np.ndarray, available: np.ndarray, le
     """Tumour must be a good share of the tissue, or form a focus: a large healthy slide has stray tiles called so."""
     tumour = is_kept(tissue, ["TUM"]) & np.isin(np.arange(len(layout)), available)
     count = int(tumour.sum())
+    if layout.geometry and layout.geometry.is_core:  # a pathologist chose its place, and it has few tiles
+        if least and not count:
+            raise RegionError("no tumour in the core", "Check the core. If the filter is wrong, use --keep all")
+        return
     remedy = "Choose a section with more tumour. If the filter is wrong, mark the tumour with --roi and use --keep all"
     if count < least:
         raise RegionError(f"too little tumour: {count} of {len(layout)} tiles, and {least} are needed", remedy)

@@ -147,6 +147,8 @@ def _geojson(path: Path) -> DrawnCores:
         x, y = ((outline.min(axis=0) + outline.max(axis=0)) / 2).tolist()
         name, size = str(own.get("name") or f"core-{at + 1}"), float(np.ptp(outline, axis=0).mean())
         cores.append(Core(name, _cell(name), x, y, size, float(not own.get("isMissing")), entries[case]))
+    first = np.min([core.cell for core in cores if core.cell] + [(0, 0)], axis=0).tolist()  # names may count from 0
+    cores = [replace(c, cell=c.cell and (c.cell[0] - first[0], c.cell[1] - first[1])) for c in cores]
     return DrawnCores(path, cores, True)
 
 

@@ -6,11 +6,10 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
-from histomsi.slides.slide import resized
+from histomsi.slides.tma.discs import disc_likeness, disc_peaks, usual_diameter, zoomed
 
 SEARCH_PX = 1024  # the longer side, while the cores' size is unknown
 CORE_PX = 32  # a core's diameter, once it is known
-SMALLEST_RADIUS_PX = 4
 # In grey levels. A noisy scan raises them.
 LEAST_CONTRAST, LEAST_TINT, LEAST_TEXTURE = 3.0, 3.0, 1.0
 # Shares of a core's area.
@@ -35,37 +34,17 @@ class Spots:
 
 
 def find_spots(image: np.ndarray) -> Spots:
-    coarse, zoom = _zoomed(image, min(SEARCH_PX / max(image.shape), 1))
+    coarse, zoom = zoomed(image, min(SEARCH_PX / max(image.shape), 1))
     diameter = usual_diameter(_stands_out(coarse, max(coarse.shape) // 3))
     if not diameter:
         return Spots(np.empty((0, 2)), np.empty(0), np.empty(0))
     diameter /= zoom.mean()
     # Enlarging would smooth away the texture that shows pale tissue.
-    fine, zoom = _zoomed(image, min(CORE_PX / diameter, 1))
+    fine, zoom = zoomed(image, min(CORE_PX / diameter, 1))
     diameter *= zoom.mean()
     tissue = _without_litter(_stands_out(fine, round(2.5 * diameter)), diameter)
     spots = _measured(tissue, _peaks(tissue, diameter), diameter)
     return Spots(spots.centres / zoom, spots.diameters / zoom.mean(), spots.fills)
-
-
-def usual_diameter(tissue: np.ndarray) -> float:
-    """The size of disc that explains most of a mask, or 0 if none does."""
-    mask = tissue.astype(np.float32)
-    radii = SMALLEST_RADIUS_PX * 1.12 ** np.arange(np.log(min(mask.shape) / 2 / SMALLEST_RADIUS_PX) / np.log(1.12))
-    merits = []
-    for radius in radii:
-        small, _ = _zoomed(mask, SMALLEST_RADIUS_PX / radius)
-        likeness = disc_likeness(small, 2 * SMALLEST_RADIUS_PX)
-        peaks = likeness[(likeness == cv2.dilate(likeness, np.ones((7, 7), np.uint8))) & (likeness > 0.3)]
-        # Specks are many and a control tissue is large, so neither number nor area alone may decide.
-        merits.append((peaks**4).sum() * radius**1.5)
-    return 2 * float(radii[np.argmax(merits)]) if any(merits) else 0
-
-
-def _zoomed(image: np.ndarray, zoom: float) -> tuple[np.ndarray, np.ndarray]:
-    size = np.array(image.shape[1::-1])
-    wanted = np.maximum(np.rint(size * zoom), 1).astype(int)
-    return resized(image, *wanted.tolist()), wanted / size
 
 
 def _stands_out(image: np.ndarray, window: int) -> np.ndarray:
@@ -106,21 +85,10 @@ def _without_litter(tissue: np.ndarray, diameter: float) -> np.ndarray:
     count, labels, stats, _ = cv2.connectedComponentsWithStats(tissue.view(np.uint8))
     areas = stats[:, cv2.CC_STAT_AREA] / (np.pi * diameter**2 / 4)
     lengths = np.hypot(stats[:, cv2.CC_STAT_WIDTH], stats[:, cv2.CC_STAT_HEIGHT]) / diameter
-    likeness = disc_likeness(tissue.astype(np.float32), diameter)
-    is_disc = (likeness > 0.5) & (likeness == cv2.dilate(likeness, np.ones((round(diameter) | 1,) * 2, np.uint8)))
-    discs = np.bincount(labels[is_disc], minlength=count)
+    discs = np.bincount(labels[tuple(disc_peaks(tissue, diameter, 0.5).T)], minlength=count)
     is_long = (lengths > 7) | ((lengths > 2.5) & (areas < 0.4 * lengths))
     is_litter = (areas < SPECK) | (is_long & (discs < 0.2 * areas))
     return tissue & ~is_litter[labels]
-
-
-def disc_likeness(mask: np.ndarray, diameter: float, ring_weight: float = 1) -> np.ndarray:
-    """How full a disc at each place is, less how full the ring round it is."""
-    reach = int(np.ceil(0.65 * diameter))
-    distance = np.hypot(*np.mgrid[-reach : reach + 1, -reach : reach + 1])
-    disc, outer = ((radius + 0.5 - distance).clip(0, 1) for radius in (diameter / 2, 0.63 * diameter))
-    kernel = disc / disc.sum() - ring_weight * (outer - disc) / (outer - disc).sum()
-    return cv2.filter2D(mask, -1, kernel.astype(np.float32), borderType=cv2.BORDER_CONSTANT)
 
 
 def _peaks(tissue: np.ndarray, diameter: float) -> np.ndarray:

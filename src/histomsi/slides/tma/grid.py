@@ -14,7 +14,7 @@ MAX_CORES = 2500
 MOST_TILT = 35
 MOST_STAGGER = 0.4
 MOST_ADRIFT_SHARE = 0.08
-DETACHED_PITCHES = 1.8
+DETACHED_PITCHES = 1.55
 MOST_DETACHED_CORES = 6
 CORRECT_IN_QUPATH = "correct the cores in QuPath and give them with --cores"
 
@@ -73,4 +73,7 @@ def find_grid(spots: Spots) -> CoreGrid:
             # Either of two whole cores in one place may be a neighbour that floated there.
             kept[index], placed[index] = solid[index], False
             placed[holder] &= ~solid[index]
+    # Where several cores are adrift, the section is torn or folded, and those beside them may have moved too.
+    adrift = KDTree(places[solid & ~placed]).query(places, 2)[0]
+    placed &= (adrift[:, 0] > 1.3) | (adrift[:, 1] > 2.5)
     return CoreGrid(spots[kept], cells[kept], placed[kept], lattice)

@@ -49,6 +49,12 @@ def is_blank(cell: str) -> bool:
 
 def read_cells(cells: Collection[str]) -> dict[str, Entry | None]:
     """Each spelling's entry. They are read together, since 12N is normal tissue only beside a 12 or a 12T."""
+    # pandas writes 12 as 12.0 in a column with gaps.
+    decimals = [cell for cell in cells if re.fullmatch(r"\d+\.\d+", cell)]
+    if decimals and all(cell.endswith(".0") for cell in decimals):
+        whole = {cell: cell[:-2] if cell in decimals else cell for cell in cells}
+        entries = read_cells(set(whole.values()))
+        return {cell: entries[whole[cell]] for cell in cells}
     lettered = {cell: found.groups() for cell in cells if (found := _LETTER_AFTER.fullmatch(cell))}
     tumours = {*cells, *(stem for stem, letter in lettered.values() if letter == "T")}
     uses_letters = any(letter == "N" and stem in tumours for stem, letter in lettered.values())

@@ -78,6 +78,8 @@ def _is_list_header(cells: list[str]) -> bool:
 
 def _listed(table: pd.DataFrame, name: str, sheet: str | None) -> list[NamedMap]:
     headers = list(table.columns)
+    if table.empty:
+        raise InputError(f"{name} has headers and no cores.")
 
     def only(role: str, found: list[str]) -> list[str]:
         if len(found) > 1:
@@ -157,10 +159,17 @@ def _drawn(grid: Grid) -> TmaMap:
     above = None if header is None else rows[header]
     rows = rows if header is None else [row for row in rows[header + 1 :] if above and row[1] != above[1]]
     rows = [row for row in rows if not _is_remark(row[1])]
+    if above and not above[1][0]:  # a lone word among the rows' labels
+        rows = [(line, cells) for line, cells in rows if any(cells[1:]) or split_label(cells[0])]
+    rows = _without_plain_title(rows)
+    if headers := [
+        cell for _, cells in rows[:1] for cell in patient_headers(cells) if cell not in slide_headers(cells)
+    ]:
+        raise InputError(f"{grid.name} is a table with the column {headers[0]!r}. A map also needs row and column.")
     if not rows:
         return TmaMap(grid.name, [])
     lines = np.array([line for line, _ in rows])
-    is_double_spaced = len(lines) > 1 and not (np.diff(lines) % 2).any()
+    is_double_spaced = len(lines) > 2 and not (np.diff(lines) % 2).any()
     lines = (lines - lines[0]) // (2 if is_double_spaced else 1)
     width = max(at for _, cells in [*rows, *([above] if above else [])] for at, cell in enumerate(cells) if cell) + 1
     require_small(grid.name, lines[-1] + 1, width - 1)
@@ -178,12 +187,20 @@ def _drawn(grid: Grid) -> TmaMap:
     return TmaMap(grid.name, [[entries[cell] for cell in row] for row in body], row_labels * has_side, column_labels)
 
 
+def _without_plain_title(rows: list[Row]) -> list[Row]:
+    """A word alone in the first row is a title, if it names no tissue and the ids below it have digits."""
+    first, *others = [[cell for cell in cells if cell] for _, cells in rows] or [[]]
+    is_word = len(first) == 1 and not re.search(r"\d", first[0]) and len(first[0]) > 2 and kind_of(first[0]) is None
+    ids = [bool(re.search(r"\d", cell)) for cells in others for cell in cells]
+    return rows[1:] if is_word and 2 * sum(ids) > len(ids) else rows
+
+
 def _is_header(rows: list[Row], at: int) -> bool:
     cells, below = rows[at][1], [row for _, row in rows[at + 1 :]]
     if not all(sum(map(bool, row)) <= 2 or _TITLE.search(next(filter(None, row))) for _, row in rows[:at]):
         return False
     first = min(next(column for column, cell in enumerate(row) if cell) for row in [cells, *below])
-    side = [row[first] for row in below if row[first:] and not _is_remark(row)]
+    side = [row[first] for row in below if any(row[first + 1 :]) and not _is_remark(row)]
     if not split_label(cells[first]) and counts_up(cells[first + 1 :]) and counts_up(side):
         return True
     others = [cell for row in below for cell in row]

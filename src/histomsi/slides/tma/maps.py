@@ -14,7 +14,9 @@ from histomsi.errors import InputError
 from histomsi.slides.tma.map_cells import Entry
 
 MAX_LINES = 100
-_LABEL = re.compile(r"(?:(row|col(?:umn)?|unnamed|[rcxyv](?=\W?\d))[\W_]*)?(\d{1,3}|[a-z]|a[a-z])\.?", re.IGNORECASE)
+_LABEL = re.compile(
+    r"(?:(row|col(?:umn)?|unnamed|[rcxyv](?=\W?\d))[\W_]*)?(\d{1,3}|[a-z]|a[a-z])(?:[.,]0|\.)?", re.IGNORECASE
+)
 _POSITION = re.compile(r"([a-z]{1,2})[\W_]?(\d{1,3})|r?(\d{1,3})(?:[\W_]+c?|c)(\d{1,3})", re.IGNORECASE)
 
 
@@ -43,6 +45,10 @@ class TmaMap:
     def flat(self) -> list[Entry | None]:
         return [entry for row in self.entries for entry in row]
 
+    @cached_property
+    def by_name(self) -> dict[str, Entry | None]:
+        return {self.core_name(row, column): self.entries[row][column] for row, column in np.argwhere(self.filled)}
+
     def owner_codes(self) -> np.ndarray:
         """A number for each cell, the same where swapping two cores would change nothing."""
         codes: dict[Entry | None, int] = {}
@@ -50,8 +56,9 @@ class TmaMap:
 
     def core_name(self, row: int, column: int) -> str:
         """By the map's own labels where they tell its cores apart. Rows and columns count from 0."""
-        labels = self._labels
-        return f"{labels[0][row]}-{labels[1][column]}"
+        first, second = self._labels[0][row], self._labels[1][column]
+        # A spreadsheet would turn 2-7 into a date.
+        return f"R{first}-C{second}" if (first + second).isdecimal() else f"{first}-{second}"
 
     @cached_property
     def _labels(self) -> list[Sequence[str]]:

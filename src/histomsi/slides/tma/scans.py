@@ -25,10 +25,11 @@ class Instructions:
     orientations: tuple[Orientation, ...] = ORIENTATIONS
 
     @property
-    def patients(self) -> list[str]:
-        """Those with a tumour core."""
-        entries = self.sheet.flat if self.sheet else [core.entry for core in self.drawn.cores] if self.drawn else []
-        return list(dict.fromkeys(entry.patient for entry in entries if entry and entry.kind == "tumour"))
+    def patients(self) -> dict[str, str]:
+        """The patient of each tumour core, by the core's name."""
+        drawn = {core.name: core.entry for core in self.drawn.cores} if self.drawn else {}
+        entries = self.sheet.by_name if self.sheet else drawn
+        return {name: entry.patient for name, entry in entries.items() if entry and entry.kind == "tumour"}
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,7 @@ def dearray_overview(overview: Overview, name: str, instructions: Instructions) 
 
 def _as_drawn(drawn: DrawnCores, cores: list[Core], instructions: Instructions) -> Dearrayed:
     if sheet := instructions.sheet:
-        mapped = {sheet.core_name(*at): sheet.entries[at[0]][at[1]] for at in np.argwhere(sheet.filled).tolist()}
-        if torn := [core.name for core in cores if core.patient and mapped.get(core.name) != core.entry]:
+        if torn := [core.name for core in cores if core.patient and sheet.by_name.get(core.name) != core.entry]:
             raise RegionError(
                 f"{drawn.name} and {sheet.name} disagree on the patients of {listing(torn)}",
                 "Correct one of them, or leave out --map to go by the ids in the cores' file",

@@ -1,0 +1,65 @@
+"""Discs of one size in a mask of tissue. Every slide is checked for them, so this imports little."""
+
+import cv2
+import numpy as np
+
+from histomsi.slides.slide import resized
+
+SMALLEST_RADIUS_PX = 4
+CORE_UM = (400, 6000)
+GLANCE_UM_PER_PX = 56
+LEAST_CORES, MANY_CORES = 4, 12  # a few must be very round, or they may be biopsies
+
+
+def looks_like_array(tissue: np.ndarray, um_per_px: float) -> bool:
+    """Whether the tissue is largely discs of a core's size, set at even distances."""
+    mask, zoom = zoomed(tissue.astype(np.float32), min(um_per_px / GLANCE_UM_PER_PX, 1))
+    diameter = usual_diameter(mask)
+    if not CORE_UM[0] <= diameter / zoom.mean() * um_per_px <= CORE_UM[1]:
+        return False
+    whole, centres = (disc_peaks(mask, diameter, least) for least in (0.7, 0.4))
+    share = len(centres) * np.pi * diameter**2 / 4 / mask.sum()
+    is_round = len(whole) >= len(centres) / 2 or len(centres) >= MANY_CORES
+    if len(centres) < LEAST_CORES or not is_round or share < 0.5:
+        return False
+    nearest = np.array([np.partition(np.hypot(*(centres - centre).T), 1)[1] for centre in centres])
+    return bool(np.mean(np.abs(nearest / np.median(nearest) - 1) < 0.2) >= 0.6)
+
+
+def disc_peaks(mask: np.ndarray, diameter: float, least: float) -> np.ndarray:
+    """The row and column of each disc, one for each."""
+    likeness = disc_likeness(mask.astype(np.float32), diameter)
+    is_peak = (likeness > least) & (likeness == cv2.dilate(likeness, np.ones((round(diameter) | 1,) * 2, np.uint8)))
+    # A disc of another size gives a plateau.
+    plateaus = cv2.dilate(is_peak.view(np.uint8), np.ones((round(diameter / 2) | 1,) * 2, np.uint8))
+    _, first = np.unique(cv2.connectedComponents(plateaus)[1][is_peak], return_index=True)
+    return np.argwhere(is_peak)[first]
+
+
+def usual_diameter(tissue: np.ndarray) -> float:
+    """The size of disc that explains most of a mask, or 0 if none does."""
+    mask = tissue.astype(np.float32)
+    radii = SMALLEST_RADIUS_PX * 1.12 ** np.arange(np.log(min(mask.shape) / 2 / SMALLEST_RADIUS_PX) / np.log(1.12))
+    merits = []
+    for radius in radii:
+        small, _ = zoomed(mask, SMALLEST_RADIUS_PX / radius)
+        likeness = disc_likeness(small, 2 * SMALLEST_RADIUS_PX)
+        peaks = likeness[(likeness == cv2.dilate(likeness, np.ones((7, 7), np.uint8))) & (likeness > 0.3)]
+        # Specks are many and a control tissue is large, so neither number nor area alone may decide.
+        merits.append((peaks**4).sum() * radius**1.5)
+    return 2 * float(radii[np.argmax(merits)]) if any(merits) else 0
+
+
+def zoomed(image: np.ndarray, zoom: float) -> tuple[np.ndarray, np.ndarray]:
+    size = np.array(image.shape[1::-1])
+    wanted = np.maximum(np.rint(size * zoom), 1).astype(int)
+    return resized(image, *wanted.tolist()), wanted / size
+
+
+def disc_likeness(mask: np.ndarray, diameter: float, ring_weight: float = 1) -> np.ndarray:
+    """How full a disc at each place is, less how full the ring round it is."""
+    reach = int(np.ceil(0.65 * diameter))
+    distance = np.hypot(*np.mgrid[-reach : reach + 1, -reach : reach + 1])
+    disc, outer = ((radius + 0.5 - distance).clip(0, 1) for radius in (diameter / 2, 0.63 * diameter))
+    kernel = disc / disc.sum() - ring_weight * (outer - disc) / (outer - disc).sum()
+    return cv2.filter2D(mask, -1, kernel.astype(np.float32), borderType=cv2.BORDER_CONSTANT)
