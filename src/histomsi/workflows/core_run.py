@@ -48,8 +48,8 @@ def with_cores(
     if nameless := [name for name, own in given.items() if not own.patients]:
         raise InputError(f"No patient has a tumour core on {listing(nameless)}. Give its map with --map.")
     files = {name: ScanFiles(out / "previews", name, own) for name, own in given.items()}
-    for own in files.values():
-        own.refuse_others()
+    for scan_files in files.values():
+        scan_files.refuse_others()
     if any(is_among(out / TABLE, own) for own in given.values()):
         raise InputError(f"This run would overwrite {out / TABLE}, which it reads. Give another -o.")
     refuse_to_overwrite(path for path in [out / TABLE] if path.exists() and not _is_ours(path))

@@ -96,4 +96,4 @@ def _core(
     x, y = overview.to_level_0(place if spot is None else spots.centres[spot]).round(1).tolist()
     diameter = (np.median(spots.diameters) if spot is None else spots.diameters[spot]) * overview.downsample
     fill = 0 if spot is None else float(spots.fills[spot])
-    return Core(name, cell and (cell[0], cell[1]), x, y, round(float(diameter), 1), fill, entry)
+    return Core(name, (cell[0], cell[1]) if cell else None, x, y, round(float(diameter), 1), fill, entry)

@@ -74,7 +74,9 @@ def read_drawn_cores(path: Path, glass: str) -> DrawnCores:
         raise InputError(f"In {path.name}, {listing(faulty)} has no place or no size. {EXPORT_AGAIN}.")
     names = Counter(core.name.casefold() for core in drawn.cores)
     cells = Counter(core.cell for core in drawn.cores if core.cell)
-    if twice := [core.name for core in drawn.cores if names[core.name.casefold()] > 1 or cells[core.cell] > 1]:
+    if twice := [
+        core.name for core in drawn.cores if names[core.name.casefold()] > 1 or (core.cell and cells[core.cell] > 1)
+    ]:
         raise InputError(f"{path.name} has several cores with the name or place of {twice[0]!r}. Keep one of them.")
     if any(not 0 <= index < MAX_LINES for cell in cells for index in cell):
         raise InputError(f"The rows and columns in {path.name} must count from 1 to {MAX_LINES} at most.")

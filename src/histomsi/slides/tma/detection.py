@@ -88,7 +88,7 @@ def _without_litter(tissue: np.ndarray, diameter: float) -> np.ndarray:
     discs = np.bincount(labels[tuple(disc_peaks(tissue, diameter, 0.5).T)], minlength=count)
     is_long = (lengths > 7) | ((lengths > 2.5) & (areas < 0.4 * lengths))
     is_litter = (areas < SPECK) | (is_long & (discs < 0.2 * areas))
-    return tissue & ~is_litter[labels]
+    return tissue & ~np.take(is_litter, labels.astype(int))
 
 
 def _peaks(tissue: np.ndarray, diameter: float) -> np.ndarray:

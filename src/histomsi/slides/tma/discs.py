@@ -8,7 +8,8 @@ from histomsi.slides.slide import resized
 SMALLEST_RADIUS_PX = 4
 CORE_UM = (400, 6000)
 GLANCE_UM_PER_PX = 56
-LEAST_CORES, MANY_CORES = 4, 12  # a few must be very round, or they may be biopsies
+LEAST_CORES = 4
+WHOLE_CORES = 6  # or half of them: biopsies too are set out in rows, but aren't round
 
 
 def looks_like_array(tissue: np.ndarray, um_per_px: float) -> bool:
@@ -19,7 +20,7 @@ def looks_like_array(tissue: np.ndarray, um_per_px: float) -> bool:
         return False
     whole, centres = (disc_peaks(mask, diameter, least) for least in (0.7, 0.4))
     share = len(centres) * np.pi * diameter**2 / 4 / mask.sum()
-    is_round = len(whole) >= len(centres) / 2 or len(centres) >= MANY_CORES
+    is_round = len(whole) >= min(len(centres) / 2, WHOLE_CORES)
     if len(centres) < LEAST_CORES or not is_round or share < 0.5:
         return False
     nearest = np.array([np.partition(np.hypot(*(centres - centre).T), 1)[1] for centre in centres])

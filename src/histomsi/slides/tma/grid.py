@@ -67,7 +67,8 @@ def find_grid(spots: Spots) -> CoreGrid:
     is_near = np.where(
         spots.fills >= FRAGMENT, (offsets < 1.2) & (distances < 2.3), (offsets < 0.8) & (distances < 1.4)
     )
-    kept, placed, holders = solid | is_near, offsets < 1, {}
+    kept, placed = solid | is_near, offsets < 1
+    holders: dict[tuple[int, ...], int] = {}
     for index in np.argsort(-spots.fills, kind="stable"):
         if kept[index] and placed[index] and (holder := holders.setdefault(tuple(cells[index]), index)) != index:
             # Either of two whole cores in one place may be a neighbour that floated there.

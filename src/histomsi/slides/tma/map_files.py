@@ -113,7 +113,7 @@ def _listed(table: pd.DataFrame, name: str, sheet: str | None) -> list[NamedMap]
         if any(glasses) and not glass:
             raise InputError(f"{where} names no glass, though other lines do. Fill it in.")
         entry = with_kind(entries[patient], kind, where)
-        place = tuple(part.lstrip("0") or "0" for part in place)  # type: ignore[assignment]
+        place = place[0].lstrip("0") or "0", place[1].lstrip("0") or "0"
         if by_glass[glass].setdefault(place, entry) != entry:
             raise InputError(
                 f"{where} gives the core {text!r} a second time, differently. If the map covers several scans, add a "

@@ -66,7 +66,8 @@ class TmaMap:
         usual = [[letters(row) for row in range(rows)], [str(column + 1) for column in range(columns)]]
         given = (self.row_labels, self.column_labels)
         return [
-            own if _tell_apart(own, self.filled.any(axis=1 - axis)) else usual[axis] for axis, own in enumerate(given)
+            own if _tell_apart(own, self.filled.sum(axis=1 - axis) > 0) else usual[axis]
+            for axis, own in enumerate(given)
         ]
 
 

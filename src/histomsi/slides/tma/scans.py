@@ -65,12 +65,12 @@ def dearray_overview(overview: Overview, name: str, instructions: Instructions) 
 
 
 def _as_drawn(drawn: DrawnCores, cores: list[Core], instructions: Instructions) -> Dearrayed:
-    if sheet := instructions.sheet:
-        if torn := [core.name for core in cores if core.patient and sheet.by_name.get(core.name) != core.entry]:
-            raise RegionError(
-                f"{drawn.name} and {sheet.name} disagree on the patients of {listing(torn)}",
-                "Correct one of them, or leave out --map to go by the ids in the cores' file",
-            )
+    sheet = instructions.sheet
+    if sheet and (torn := [core.name for core in cores if core.patient and sheet.by_name.get(core.name) != core.entry]):
+        raise RegionError(
+            f"{drawn.name} and {sheet.name} disagree on the patients of {listing(torn)}",
+            "Correct one of them, or leave out --map to go by the ids in the cores' file",
+        )
     if (lying := _orientation_of(cores)) and lying not in instructions.orientations:
         raise RegionError(
             f"the patients in {drawn.name} lie as with {lying}, and not as given",
