@@ -24,7 +24,7 @@ COLUMNS = ["core", "row", "column", "x", "y", "diameter", "present", "patient", 
 QPTMA_MARK = "Written by histomsi"
 # Safe for colour-blind readers, and each is also told by its label or its line.
 COLOURS = {"core": "#007a55", "normal or control": "#0072b2", "missing": "#777777", "no patient": "#d55e00"}
-CORE_PX, LEAST_PICTURE_PX, MOST_PICTURE_PX = 84, 900, 4000
+CORE_PX, LEAST_PICTURE_PX, MOST_PICTURE_PX = 90, 900, 4000
 
 
 def core_table(cores: Sequence[Core], glass: str) -> pd.DataFrame:
@@ -89,7 +89,7 @@ def core_picture(overview: Overview, found: Dearrayed, name: str) -> bytes:
     )
     zoom = min(max(CORE_PX / diameter, LEAST_PICTURE_PX / max(end - start)), MOST_PICTURE_PX / max(end - start))
     width, height = np.maximum((end - start) * zoom, (LEAST_PICTURE_PX, 1)).astype(int).tolist()
-    font, large = _font(int(np.clip(diameter * zoom / 6, 10, 18))), _font(max(width // 70, 16))
+    font, large = _font(int(np.clip(diameter * zoom / 7.5, 10, 18))), _font(max(width // 70, 16))
     heading = wrap(_heading(found, name), int(width / large.size * 1.75))
     top = round((len(heading) + 2) * 1.3 * large.size)
     shift = np.column_stack([np.eye(2) * zoom, -start * zoom + (zoom - 1) / 2])

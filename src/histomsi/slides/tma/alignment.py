@@ -62,10 +62,13 @@ def align(grid: CoreGrid, sheet: TmaMap, allowed: Sequence[Orientation]) -> Alig
             + f"marker; or {CORRECT_IN_QUPATH}",
         )
     owners = np.append(sheet.owner_codes(), OUTSIDE)
-    odds = np.array([_odds(way, best) * _changes_an_owner(owners, way, best) for way in ways])
+    chances = np.array([_odds(way, best) for way in ways])
+    positions = np.array([way.positions for way in ways])
+    is_other = (owners[positions] != owners[best.positions]) & (positions != OUTSIDE) & (best.positions != OUTSIDE)
+    odds = chances * is_other[:, ~grid.is_detached].any(axis=1)
     if odds.sum() <= MOST_DOUBT:
-        # Cores beyond a lost row may be markers, though nothing else hangs on that.
-        unsure = np.any([way.positions == OUTSIDE for way in ways if _odds(way, best) > MARKER_DOUBT], axis=0)
+        # Cores apart from the rest, or beyond a lost row, may be in doubt while nothing else hangs on them.
+        unsure = (chances @ is_other > MOST_DOUBT) | (positions[chances > MARKER_DOUBT] == OUTSIDE).any(axis=0)
         return replace(best, positions=np.where(unsure, OUTSIDE, best.positions))
     rivals = [way for way, its in zip(ways, odds, strict=True) if its >= min(MOST_DOUBT, odds.max() / 2)]
     if len(orientations := list(dict.fromkeys(way.orientation for way in [best, *rivals]))) > 1:
@@ -76,7 +79,7 @@ def align(grid: CoreGrid, sheet: TmaMap, allowed: Sequence[Orientation]) -> Alig
         )
     raise RegionError(
         f"offset in doubt: {_sizes(grid, sheet, best)}, and they can be matched in more than one way",
-        f"If a whole row or column was lost, empty its cells in the map; or {CORRECT_IN_QUPATH}",
+        f"If a row or column is lost, or nearly, empty the cells of its lost cores in the map; or {CORRECT_IN_QUPATH}",
     )
 
 
@@ -84,7 +87,9 @@ def _ways(grid: CoreGrid, sheet: TmaMap, orientations: Sequence[Orientation]) ->
     cells = grid.cells
     missing = np.clip((sheet.filled.sum() - len(cells) + 1) / (sheet.filled.sum() + 2), 0.02, 0.4)
     stray = _stray_costs(grid, missing)
-    drops = [np.bincount(cells[:, axis], stray, len(lines)) for axis, lines in enumerate(grid.lattice.lines)]
+    group_sizes, group_savings = grid.detached.sum(axis=0), np.maximum(stray @ grid.detached - STRAY_GROUP, 0)
+    least = np.where(grid.is_detached, grid.detached @ (STRAY_GROUP / group_sizes), stray)
+    drops = [np.bincount(cells[:, axis], least, len(lines)) for axis, lines in enumerate(grid.lattice.lines)]
     drawn = [(drop == 0) * DRAWN_LINE * grid.is_drawn for drop in drops]
     ways = []
     for orientation in orientations:
@@ -102,7 +107,9 @@ def _ways(grid: CoreGrid, sheet: TmaMap, orientations: Sequence[Orientation]) ->
         column_costs = np.array([match.cost for match in columns])
         for row, lines, row_excuse in zip(rows, row_lines, row_excuses, strict=True):
             positions = lookup[lines[cells[:, 0]], column_lines[:, cells[:, 1]]]
-            costs = row.cost + column_costs + (positions == OUTSIDE) @ stray
+            outside = (positions == OUTSIDE).astype(float)
+            strays = outside @ stray - (outside @ grid.detached == group_sizes) @ group_savings
+            costs = row.cost + column_costs + strays
             excused = costs - row_excuse - column_excuses
             for at in np.flatnonzero((costs < costs.min() + BEAM_COST / 2) | (excused < costs.min() + BEAM_COST / 2)):
                 excuse = row_excuse + column_excuses[at]
@@ -116,11 +123,9 @@ def _stray_costs(grid: CoreGrid, missing: float) -> np.ndarray:
     for lines in grid.cells.T:
         for edge in (lines == lines.min(), lines == lines.max()):
             # Markers beside the array come in twos and threes, so the first one bears most of the cost.
-            if edge.sum() <= MOST_MARKERS:
+            if edge.sum() <= min(MOST_MARKERS, np.bincount(lines).max() / 2):
                 costs[edge] = np.minimum(costs[edge], 1 + (STRAY_CORE - 1) / edge.sum())
     costs += np.log((1 - missing) / missing)  # it also leaves one more place of the map empty
-    groups = grid.detached_groups()
-    costs = np.where(groups > 0, STRAY_GROUP / np.maximum(groups, 1), costs)
     return np.where(grid.placed, costs, np.minimum(costs, STRAY_SCRAP))
 
 
@@ -168,15 +173,10 @@ def _odds(way: Alignment, best: Alignment) -> float:
     return float(np.exp(min(best.cost - way.cost + max(way.excuse - best.excuse, 0), 0)))
 
 
-def _changes_an_owner(owners: np.ndarray, way: Alignment, best: Alignment) -> bool:
-    both = (way.positions != OUTSIDE) & (best.positions != OUTSIDE)
-    return bool((owners[way.positions] != owners[best.positions])[both].any())
-
-
 def _disagreement(grid: CoreGrid, sheet: TmaMap, way: Alignment) -> str | None:
     is_sure = (grid.spots.fills >= SOLID) & grid.placed
     is_inside = (way.lines[0][grid.cells[:, 0]] != OUTSIDE) & (way.lines[1][grid.cells[:, 1]] != OUTSIDE)
-    if strays := int((is_sure & (way.positions == OUTSIDE) & (is_inside | (grid.detached_groups() == 0))).sum()):
+    if strays := int((is_sure & (way.positions == OUTSIDE) & (is_inside | ~grid.is_detached)).sum()):
         return f"{_sizes(grid, sheet, way)}, and the best fit leaves {counted(strays, 'core')} where the map has none"
     found, wanted = int((way.positions != OUTSIDE).sum()), int(sheet.filled.sum())
     if found < (1 - MOST_MISSING_SHARE) * wanted:

@@ -86,7 +86,8 @@ def read_drawn_cores(path: Path, glass: str) -> DrawnCores:
 def drawn_grid(cores: list[Core], overview: Overview) -> CoreGrid:
     """The user's rows and columns, turned as they lie in the scan. Cores with no names are sorted as found ones are."""
     centres = overview.from_level_0(np.array([(core.x, core.y) for core in cores]))
-    spots = Spots(centres, np.array([core.diameter / overview.downsample for core in cores]), np.ones(len(cores)))
+    diameters = np.array([core.diameter / overview.downsample for core in cores])
+    spots = Spots(centres, diameters, np.ones(len(cores)), np.zeros(len(cores), bool))
     present, named = np.array([(core.present, core.cell is not None) for core in cores]).T
     if named[present].mean() < 0.5:
         return find_grid(spots[present])

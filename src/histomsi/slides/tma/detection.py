@@ -14,6 +14,7 @@ CORE_PX = 32  # a core's diameter, once it is known
 LEAST_CONTRAST, LEAST_TINT, LEAST_TEXTURE = 3.0, 3.0, 1.0
 # Shares of a core's area.
 SOLID, FRAGMENT, TRACE, SPECK = 0.45, 0.2, 0.12, 0.03
+MOST_OVERHANG = 0.15
 LEAST_SPACING = 0.8  # diameters between the centres of two cores
 REACH = 0.65  # diameters from its centre, within which tissue is a core's own
 
@@ -25,26 +26,27 @@ class Spots:
     centres: np.ndarray  # (n, 2): x and y
     diameters: np.ndarray
     fills: np.ndarray  # the share of a usual core's area that each one covers
+    is_fused: np.ndarray  # whether it runs into much tissue that is no other spot's, as two overlapping cores do
 
     def __len__(self) -> int:
         return len(self.centres)
 
     def __getitem__(self, which: np.ndarray) -> "Spots":
-        return Spots(self.centres[which], self.diameters[which], self.fills[which])
+        return Spots(self.centres[which], self.diameters[which], self.fills[which], self.is_fused[which])
 
 
 def find_spots(image: np.ndarray) -> Spots:
     coarse, zoom = zoomed(image, min(SEARCH_PX / max(image.shape), 1))
     diameter = usual_diameter(_stands_out(coarse, max(coarse.shape) // 3))
     if not diameter:
-        return Spots(np.empty((0, 2)), np.empty(0), np.empty(0))
+        return Spots(np.empty((0, 2)), np.empty(0), np.empty(0), np.empty(0, bool))
     diameter /= zoom.mean()
     # Enlarging would smooth away the texture that shows pale tissue.
     fine, zoom = zoomed(image, min(CORE_PX / diameter, 1))
     diameter *= zoom.mean()
     tissue = _without_litter(_stands_out(fine, round(2.5 * diameter)), diameter)
     spots = _measured(tissue, _peaks(tissue, diameter), diameter)
-    return Spots(spots.centres / zoom, spots.diameters / zoom.mean(), spots.fills)
+    return Spots(spots.centres / zoom, spots.diameters / zoom.mean(), spots.fills, spots.is_fused)
 
 
 def _stands_out(image: np.ndarray, window: int) -> np.ndarray:
@@ -120,4 +122,15 @@ def _measured(tissue: np.ndarray, centres: np.ndarray, diameter: float) -> Spots
         diameters = np.sqrt(8 * np.bincount(owners, distances**2, len(centres) + 1)[:-1] / np.maximum(areas, 1))
     if (solid := fills >= SOLID).any():
         diameters = np.where(fills >= 0.8, diameters, np.median(diameters[solid]))
-    return Spots(centres, diameters, fills)[fills >= TRACE]
+    is_fused = (fills > 1) & (_overhang(pixels, centres, diameter) > MOST_OVERHANG) if len(centres) else fills > 1
+    return Spots(centres, diameters, fills, is_fused)[fills >= TRACE]
+
+
+def _overhang(pixels: np.ndarray, centres: np.ndarray, diameter: float) -> np.ndarray:
+    """The tissue beyond each spot's reach, in cores' areas. It cancels out if it is all round, as a larger core's is."""
+    distances, owners = KDTree(centres).query(pixels)
+    beyond = (distances > REACH * diameter) & (distances < diameter)
+    directions = (pixels - centres[owners])[beyond] / distances[beyond, None]
+    return np.hypot(*(np.bincount(owners[beyond], own, len(centres)) for own in directions.T)) / (
+        np.pi * diameter**2 / 4
+    )

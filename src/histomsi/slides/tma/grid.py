@@ -1,6 +1,7 @@
 """The cores of a scan in their rows and columns, before any map is read."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -35,17 +36,21 @@ class CoreGrid:
             return "its rows are staggered, so that the columns can be read in two ways"
         if self.lattice.has_rival:
             return "its cores can be joined into rows and columns in more than one way"
-        is_adrift = ~self.placed & (self.spots.fills >= SOLID) & (self.detached_groups() == 0)
+        is_adrift = ~self.placed & (self.spots.fills >= SOLID) & ~self.is_detached
         if (adrift := int(is_adrift.sum())) > max(MOST_ADRIFT_SHARE * len(self.placed), 1):
             return f"{adrift} of its {len(self.placed)} cores lie between the rows or columns"
         return None
 
-    def detached_groups(self) -> np.ndarray:
-        """For a core in a small group apart from the rest, as markers are, the size of that group. Otherwise 0."""
+    @cached_property
+    def detached(self) -> np.ndarray:
+        """A column for each small group that lies apart from the rest, as markers do, marking its cores."""
         tree = KDTree(self.lattice.straightened(self.spots.centres))
         _, groups = connected_components(tree.sparse_distance_matrix(tree, DETACHED_PITCHES, p=np.inf))
-        sizes = np.bincount(groups)[groups]
-        return np.where(sizes <= min(MOST_DETACHED_CORES, 0.2 * len(sizes)), sizes, 0)
+        return groups[:, None] == np.flatnonzero(np.bincount(groups) <= min(MOST_DETACHED_CORES, 0.2 * len(groups)))
+
+    @property
+    def is_detached(self) -> np.ndarray:
+        return self.detached.sum(axis=1) > 0
 
 
 def find_grid(spots: Spots) -> CoreGrid:
@@ -67,7 +72,7 @@ def find_grid(spots: Spots) -> CoreGrid:
     is_near = np.where(
         spots.fills >= FRAGMENT, (offsets < 1.2) & (distances < 2.3), (offsets < 0.8) & (distances < 1.4)
     )
-    kept, placed = solid | is_near, offsets < 1
+    kept, placed = solid | is_near, (offsets < 1) & ~spots.is_fused
     holders: dict[tuple[int, ...], int] = {}
     for index in np.argsort(-spots.fills, kind="stable"):
         if kept[index] and placed[index] and (holder := holders.setdefault(tuple(cells[index]), index)) != index:
