@@ -16,6 +16,8 @@ from histomsi.slides.tma.overview import Overview
 from histomsi.slides.tma.scans import Instructions, dearray_overview
 from histomsi.stats.intervals import clopper_pearson
 
+FIRST_SEED = 1000  # the method's limits were set on those before
+
 
 def outcomes(seed, hard):
     """With --origin and --flip and then without: what was refused, and the cores joined rightly and wrongly."""
@@ -39,11 +41,11 @@ def outcomes(seed, hard):
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 500
     for hard in (False, True):
-        results = [list(outcomes(seed, hard)) for seed in range(count)]
+        results = [list(outcomes(seed, hard)) for seed in range(FIRST_SEED, FIRST_SEED + count)]
         for options, own in zip(("with --origin", "without"), zip(*results, strict=True), strict=True):
             total = sum(own, Counter())
             refused = clopper_pearson(total["refused"], count)
-            wrong = [seed for seed, result in enumerate(own) if result["wrong"]]
+            wrong = [seed for seed, result in enumerate(own, FIRST_SEED) if result["wrong"]]
             print(
                 "hard" if hard else "plain",
                 options,
