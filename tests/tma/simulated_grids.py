@@ -16,7 +16,7 @@ from histomsi.slides.tma.overview import Overview
 from histomsi.slides.tma.scans import Instructions, dearray_overview
 from histomsi.stats.intervals import clopper_pearson
 
-FIRST_SEED = 1000  # the method's limits were set on those before
+FIRST_SEED = 2000  # the method's limits were set on those before
 
 
 def outcomes(seed, hard):

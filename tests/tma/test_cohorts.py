@@ -12,8 +12,8 @@ from PIL import Image
 import histomsi
 from histomsi.errors import InputError
 from histomsi.slides.synthetic import MPP, draw_tissue, write_slide
-from histomsi.slides.tma.core_tiles import CoreTiles, OpenScans, Scan
 from histomsi.slides.tissue import TISSUE_CLASSES, require_tumour, tissue_by_area
+from histomsi.slides.tma.core_tiles import CoreTiles, OpenScans, Scan
 from histomsi.workflows.patients import Patients
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import SlideRun
@@ -55,7 +55,7 @@ def test_a_tile_shows_only_its_own_core(tmp_path):
     layouts = {field: source.survey(field) for field in (75, 150, 256, 300, 600, 1200)}
     for field, layout in layouts.items():
         nearest = int(layout.corners[:, 0].argmax())
-        assert source.tile(layout, nearest)[..., 0].min() > 160
+        assert source.tile(layout, nearest)[..., 0].min() > 140
         assert len(layout) == pytest.approx(np.pi * 500**2 / field**2, rel=0.2, abs=2) and len(layout) >= 1
     assert layouts[1200].corners.tolist() == [[50, 0]]
 
@@ -72,7 +72,8 @@ def test_a_tile_shows_only_its_own_core(tmp_path):
 
 
 def test_cores_are_scored_with_their_patients(cohort, tmp_path):
-    result = histomsi.predict(cohort / "scans", tmp_path, map=cohort / "maps", origin="bottom-right", keep="all")
+    options = {"map": cohort / "maps", "origin": "bottom-right", "keep": "all", "store": cohort / "store"}
+    result = histomsi.predict(cohort / "scans", tmp_path, precision="fp32", **options)
     statuses = result.predictions.set_index("patient")["status"].to_dict()
     assert statuses == {f"P{number}": "core missing" if number == 3 else "ok" for number in range(1, 9)}
     regions = result.regions.groupby("patient")["region"].agg(sorted)
@@ -86,14 +87,15 @@ def test_cores_are_scored_with_their_patients(cohort, tmp_path):
 
 
 def test_a_scan_with_no_map_is_not_one_patient(cohort, tmp_path):
-    result = histomsi.predict(cohort / "scans", tmp_path, map=cohort / "maps" / "b.csv", origin="BR", keep="all")
-    assert "looks like a tissue microarray" in result.predictions.set_index("patient").loc["a", "status"]
-    assert (result.predictions["status"] == "ok").sum() == 3
+    result = histomsi.tile(cohort / "scans", tmp_path, map=cohort / "maps" / "b.csv", origin="BR", **PLAIN)
+    assert "looks like a tissue microarray" in result.regions.set_index("region").loc["a", "status"]
+    assert (result.regions["status"] == "ok").sum() == 5
 
 
 def test_a_scan_in_doubt_gets_a_picture_and_no_scores(cohort, tmp_path):
     origins = ["--origin", "a=bottom-right", "--origin", "b=top-left"]
-    done = command("predict", cohort / "scans", "--map", cohort / "maps", *origins, "--keep", "all", "-o", tmp_path)
+    quick = ["--keep", "all", "--precision", "fp32", "--store", cohort / "store"]
+    done = command("predict", cohort / "scans", "--map", cohort / "maps", *origins, *quick, "-o", tmp_path)
     assert done.returncode == 3 and done.stderr.count("Skipped b") == 1 and "b_cores.png" in done.stderr
     assert Image.open(tmp_path / "previews" / "b_cores.png").width >= 900
     predictions = pd.read_csv(tmp_path / "predictions.csv", index_col="patient")

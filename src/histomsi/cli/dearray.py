@@ -17,7 +17,7 @@ def dearray(
     out: Out,
     map: Annotated[str | None, option("The laboratory's map: CSV, xlsx or .qpmap.", "SHEET", "TMAs")] = None,
     origin: Annotated[str | None, option(ORIGIN_HELP, "CORNER", "TMAs")] = None,
-    flip: Flip = False,
+    flip: Flip = None,
     cores: Annotated[Path | None, option("Cores corrected in QuPath: .qptma or GeoJSON.", "FILE", "TMAs")] = None,
 ) -> None:
     """Find the cores of a tissue microarray, and join them to its map."""

@@ -17,11 +17,11 @@ def option(help: str, metavar: str | None = None, panel: str | None = None, *nam
 
 
 Inputs = Annotated[
-    list[Path], Argument(metavar="INPUT...", help="Slides, folders of tiles, or the output of tile or embed.")
+    list[Path], Argument(metavar="INPUT...", help="Slides, TMAs, folders of tiles, or the output of tile or embed.")
 ]
 MaybeInputs = Annotated[
     list[Path] | None,
-    Argument(metavar="[INPUT]...", help="Slides, folders of tiles, or features. A clinical model needs none."),
+    Argument(metavar="[INPUT]...", help="Slides, TMAs, folders of tiles, or features. A clinical model needs none."),
 ]
 AllRows = Annotated[bool, option("Also take the table's patients who have no image.", None, "Tables", "--all-rows")]
 Out = Annotated[Path, option("Folder for the results.", "DIR", None, "-o", "--out")]
@@ -32,7 +32,7 @@ Biases = Annotated[list[str] | None, option("Column of sites, scanners or the li
 ModelFile = Annotated[str | None, option("A model file, or a published one's name. Default: the starter.", "FILE")]
 Fields = Annotated[list[float] | None, option("Width of a tile in µm. Default: 256.", "UM")]
 Seed = Annotated[int, option("Seed of the folds and tests. Default: 0.", "N")]
-Flip = Annotated[bool, option("The section is the map's mirror image.", None, "TMAs", "--flip")]
+Flip = Annotated[bool | None, option("The section is the map's mirror image.", None, "TMAs", "--flip")]
 ORIGIN_HELP = "Where in the scan the map's top left cell lies: top-left, top-right, bottom-left or bottom-right."
 
 
@@ -42,6 +42,10 @@ def slide_options(
     keep: Annotated[list[str] | None, option("Tissue class to keep; all skips the filter.", "CLASS", "Slides")] = None,
     filter: Annotated[str | None, option("Another tissue filter, published or trained.", "NAME|FILE", "Slides")] = None,
     stain: Annotated[str | None, option("macenko, vahadane or none.", "METHOD", "Slides")] = None,
+    map: Annotated[list[str] | None, option("A TMA's map, or a folder of maps.", "[SCAN=]SHEET", "TMAs")] = None,
+    origin: Annotated[list[str] | None, option(ORIGIN_HELP, "[SCAN=]CORNER", "TMAs")] = None,
+    flip: Flip = None,
+    cores: Annotated[list[str] | None, option("Cores corrected in QuPath.", "[SCAN=]FILE", "TMAs")] = None,
 ) -> None: ...
 
 

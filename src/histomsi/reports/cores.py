@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 from histomsi.cohort.tables import write_table
 from histomsi.files import write_json, write_text
 from histomsi.reports.geojson import MARK
+from histomsi.reports.pictures import jpeg
 from histomsi.slides.tma.cores import Core
 from histomsi.slides.tma.overview import Overview
 from histomsi.slides.tma.scans import Dearrayed
@@ -24,6 +25,7 @@ COLUMNS = ["core", "row", "column", "x", "y", "diameter", "present", "patient", 
 QPTMA_MARK = "Written by histomsi"
 # Safe for colour-blind readers, and each is also told by its label or its line.
 COLOURS = {"core": "#007a55", "normal or control": "#0072b2", "missing": "#777777", "no patient": "#d55e00"}
+PAGE_PX = 1400
 CORE_PX, LEAST_PICTURE_PX, MOST_PICTURE_PX = 90, 900, 4000
 
 
@@ -113,6 +115,12 @@ def core_picture(overview: Overview, found: Dearrayed, name: str) -> bytes:
         draw.text((x, y), label, "black", font, "mm", 1, "center", stroke_width=2, stroke_fill="white")
     picture.save(encoded := BytesIO(), "PNG", compress_level=1)
     return encoded.getvalue()
+
+
+def for_page(picture: Path) -> bytes:
+    with Image.open(picture) as image:
+        image.thumbnail((PAGE_PX, PAGE_PX))
+        return jpeg(np.asarray(image), 70)
 
 
 def summary(cores: Sequence[Core]) -> str:

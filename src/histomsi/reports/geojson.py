@@ -1,7 +1,8 @@
 """Scored tiles for QuPath."""
 
 import json
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from histomsi.files import write_json
 from histomsi.slides.bags import RegionTiles
+from histomsi.slides.regions import Region
 from histomsi.slides.tissue import TISSUE_NAMES
+from histomsi.slides.tma.core_regions import CoreRegion
 
 MARK = {"generator": "histomsi"}
 
@@ -30,6 +33,22 @@ def write_tile_geojson(path: Path, *fields: tuple[RegionTiles, Mapping[str, np.n
     """Each field comes with each target's value for its kept tiles."""
     features = [feature for tiles, scores in fields for feature in _tile_features(tiles, scores)]
     write_json(path, {**MARK, "type": "FeatureCollection", "features": features}, indent=None)
+
+
+def write_scan_geojsons(out: Path, regions: Sequence[Region]) -> None:
+    """The tiles of all a TMA's cores in one file, so that QuPath takes them in one step."""
+    for path, cores in scan_geojson_paths(out, regions).items():
+        written = filter(Path.is_file, (geojson_path(out, core) for core in cores))
+        features = [feature for own in written for feature in json.loads(own.read_bytes())["features"]]
+        write_json(path, {**MARK, "type": "FeatureCollection", "features": features}, indent=None)
+
+
+def scan_geojson_paths(out: Path, regions: Sequence[Region]) -> dict[Path, list[str]]:
+    cores = defaultdict(list)
+    for region in regions:
+        if isinstance(region, CoreRegion):
+            cores[geojson_path(out, f"{region.glass}_tiles")].append(region.name)
+    return cores
 
 
 def _tile_features(tiles: RegionTiles, scores: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:

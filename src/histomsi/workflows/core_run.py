@@ -3,8 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from histomsi.cohort.tables import read_table
 from histomsi.cohort.text import counted, listing
 from histomsi.errors import InputError, RegionError
 from histomsi.progress import progress
-from histomsi.reports.cores import COLUMNS, core_table, summary, write_core_table
+from histomsi.reports.cores import core_table, for_page, summary, write_core_table
 from histomsi.slides.mask import glass_colour
 from histomsi.slides.regions import Region
 from histomsi.slides.sources import Reading, SlideSource, TileSource
@@ -26,16 +24,16 @@ from histomsi.slides.tma.cores import Core
 from histomsi.slides.tma.overview import read_overview
 from histomsi.slides.tma.pairing import Scans, instructions_for
 from histomsi.slides.tma.scans import Instructions, dearray_overview
+from histomsi.workflows.core_accounts import TABLE, is_our_table
 from histomsi.workflows.dearray import ScanFiles, is_among
 from histomsi.workflows.output import refuse_to_overwrite
 from histomsi.workflows.record import RunRecord
 
-TABLE = "cores.csv"
-HEADER = ",".join([*COLUMNS, "slide"])  # with a slide column, it also serves as a --slide-table
+MOST_SHOWN_SCANS = 30
 MISSING = RegionError("core missing", CHECK_PICTURE)
 
 
-def with_cores(
+def dearray_scans(
     regions: Sequence[Region], options: Mapping[str, Any], reading: Reading, out: Path, record: RunRecord
 ) -> list[Region]:
     """The regions, with each scan that has a map replaced by its tumour cores."""
@@ -52,7 +50,7 @@ def with_cores(
         scan_files.refuse_others()
     if any(is_among(out / TABLE, own) for own in given.values()):
         raise InputError(f"This run would overwrite {out / TABLE}, which it reads. Give another -o.")
-    refuse_to_overwrite(path for path in [out / TABLE] if path.exists() and not _is_ours(path))
+    refuse_to_overwrite(path for path in [out / TABLE] if path.exists() and not is_our_table(path))
     found, tables, readers = [region for region in regions if region.name not in given], [], OpenScans(reading.mpp)
     with progress("Finding cores", len(given)) as advance:
         for region in (region for region in regions if region.name in given):
@@ -77,25 +75,6 @@ def with_cores(
     return found
 
 
-def with_exported_patients(regions: Sequence[Region]) -> list[Region]:
-    """Cores that `tile` or `embed` wrote get their patients back from the cores.csv beside them."""
-
-    @cache
-    def listed(folder: Path) -> dict[str, tuple[str, str]]:
-        if not _is_ours(folder / TABLE):
-            return {}
-        table = read_table(folder / TABLE)
-        return dict(zip(table["slide"], zip(table["patient"], table["glass"], strict=True), strict=True))
-
-    def rejoined(region: Region) -> Region:
-        for folder in region.place.parents[:2] if region.place and not isinstance(region.source, SlideSource) else ():
-            if region.place and (owner := listed(folder).get(region.place.name)):
-                return CoreRegion(region.name, region.path, region.source, region.place, *owner)
-        return region
-
-    return list(map(rejoined, regions))
-
-
 def _may_be_scan(region: Region) -> bool:
     is_one_image = isinstance(region.source, ReadyCutTiles) and region.path and region.path.is_file()
     return bool(isinstance(region.source, SlideSource) or is_one_image)
@@ -109,6 +88,8 @@ def _cores_of(
     overview = read_overview(region.path)
     found = dearray_overview(overview, region.name, given)
     files.write(overview, found, region.path.name)
+    if len(record.arrays) < MOST_SHOWN_SCANS:
+        record.arrays[region.name] = for_page(files.picture)
     if found.error:
         raise RegionError(found.error.cause, f"{found.error.remedy}. See {files.picture}")
     present = [core for core in found.cores if core.present]
@@ -133,12 +114,6 @@ def _cores_of(
 def _region(scan: Region, core: str, patient: str, tiles: TileSource, *, is_scan_refused: bool = False) -> Region:
     name = scan.name + "_" + re.sub(r"[^\w-]", "_", core)[:20]
     return CoreRegion(name, scan.path, tiles, None, patient, scan.name, is_scan_refused)
-
-
-def _is_ours(table: Path) -> bool:
-    with suppress(OSError), table.open("rb") as file:
-        return file.readline(200).rstrip() == HEADER.encode()
-    return False
 
 
 def _write_table(tables: list[pd.DataFrame], path: Path, *, keeps_earlier: bool) -> None:

@@ -91,7 +91,7 @@ class FoldPlan:
     def _groups(self, patients: Patients, labels: pd.Series, overlaps: Sequence[Overlap]) -> np.ndarray | None:
         """Patients who must stay in one fold: those of a --group, and those whose tissue is the same."""
         names = labels.index.tolist()
-        asked = patients.column(self.group, names).map(value_key).to_numpy() if self.group else None
+        asked = patients.grouping(self.group, names).map(value_key).to_numpy() if self.group else None
         linked = linked_groups(len(names), overlaps, asked)
         if linked is None or self.split or not self.folds:
             return asked if linked is None else linked

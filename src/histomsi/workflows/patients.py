@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 import pandas as pd
@@ -17,6 +17,7 @@ from histomsi.cohort.text import counted, listing
 from histomsi.errors import InputError
 from histomsi.slides.bags import Bag, RegionTiles
 from histomsi.slides.regions import Region
+from histomsi.slides.tma.core_regions import GLASS, CoreRegion, glasses_of, linked_glasses
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import SlideOptions
 
@@ -43,6 +44,7 @@ class Patients:
     options: TableOptions
     record: RunRecord
     without_image: Sequence[str] = ()  # rows of the table that take part all the same
+    glasses: Mapping[str, list[str]] = field(default_factory=dict)  # of each patient, if any has a TMA's core
 
     @classmethod
     def join(
@@ -64,7 +66,9 @@ class Patients:
         second = (
             None if slide_table is None else ClinicalTable.read_preferring(slide_table, options.get("patient_column"))
         )
-        owners = _owners(regions, table, second, record)
+        cores = {r.name: tcga_patient(r.patient) or r.patient for r in regions if isinstance(r, CoreRegion)}
+        others = [region for region in regions if region.name not in cores]
+        owners = cores | (_owners(others, table, second, record) if others else {})
         if table:
             matching = table.match(owners.values())
             if not matching.rows:
@@ -82,7 +86,8 @@ class Patients:
             record.counts["rows_without_image"] = len(matching.without_image)
             record.unmatched = {"without_row": matching.without_row, "without_image": matching.without_image}
             owners = {name: matching.rows.get(patient, patient) for name, patient in owners.items()}
-        return cls(table, owners, options, record, matching.without_image if table and all_rows else ())
+        without_image = matching.without_image if table and all_rows else ()
+        return cls(table, owners, options, record, without_image, glasses_of(regions, owners))
 
     @property
     def names(self) -> list[str]:
@@ -123,10 +128,22 @@ class Patients:
     def column(self, name: str, patients: Sequence[str]) -> pd.Series:
         """A column's text for these patients. `site` falls back on the hospital in TCGA barcodes."""
         assert self.table
+        if self.is_glass(name):
+            return pd.Series([" + ".join(self.glasses.get(own, ())) for own in patients], index=patients, name=GLASS)
         barcodes = [tcga_patient(patient) or "" for patient in patients]
         if name == "site" and not self.table.has(name) and any(barcodes):
             return pd.Series([barcode[5:7] for barcode in barcodes], index=patients, name=name)
         return self.table.column(name, patients).reindex(patients).fillna("")
+
+    def is_glass(self, name: str) -> bool:
+        """The TMAs' scans stand in for a column of glasses, unless the table has its own."""
+        return name.casefold() == GLASS and bool(self.glasses) and not (self.table and self.table.has(name))
+
+    def grouping(self, name: str, patients: Sequence[str]) -> pd.Series:
+        """A column whose values must each stay in one fold."""
+        if not self.is_glass(name):
+            return self.column(name, patients)
+        return pd.Series(linked_glasses(self.glasses), name=GLASS).reindex(patients).fillna("")
 
 
 def _owners(

@@ -23,7 +23,7 @@ from histomsi.methods.recipe import PublishedRecipe
 from histomsi.methods.recognition import REMEMBERED_TILES
 from histomsi.methods.tile_features import TileFeatures
 from histomsi.progress import progress
-from histomsi.reports.geojson import geojson_path, is_others_geojson
+from histomsi.reports.geojson import geojson_path, is_others_geojson, scan_geojson_paths, write_scan_geojsons
 from histomsi.reports.prediction import PredictionAccount, write_prediction_report
 from histomsi.slides.bags import Bag, RegionTiles
 from histomsi.slides.extraction import Extractor
@@ -74,6 +74,7 @@ def predict(
         folder = claim_folder(out, "predict")
         run = SlideRun(inputs, folder, slide_options(options), record, needs_input=reads_images and not all_rows)
         refuse_to_overwrite(filter(is_others_geojson, (geojson_path(folder, r.name) for r in run.regions if r.path)))
+        refuse_to_overwrite(filter(is_others_geojson, scan_geojson_paths(folder, run.regions)))
         patients = Patients.join(run.regions, clinical, options, record, all_rows=all_rows)
         encoded = loaded.card.clinical.encode(patients.table, patients.names)
         if not reads_images and np.isnan(encoded.values).all():
@@ -121,6 +122,7 @@ def predict(
             bags, tile_scores, predictions, encoded.shown, shares, exempt, explain, _Attribution(loaded, extractor)
         )
         write_prediction_report(folder, loaded, account, evaluation, record.messages())
+        write_scan_geojsons(folder, run.regions)
     record.write(folder)
     return Prediction(predictions, regions, shares, evaluation, folder / "report.html", record)
 

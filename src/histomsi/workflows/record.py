@@ -40,6 +40,7 @@ class RunRecord:
         self.networks: dict[str, str] = {}
         self.notes: list[str] = []
         self.unmatched: dict[str, list[str]] = {}
+        self.arrays: dict[str, bytes] = {}  # a picture of each TMA's cores
         self._skipped: dict[Skipped, None] = {}  # several recipes may skip an input for one cause
 
     @property
@@ -63,7 +64,7 @@ class RunRecord:
 
     def messages(self) -> dict[str, Any]:
         """What a report tells of the run."""
-        return {"notes": self.notes, "skipped": self.skipped}
+        return {"notes": self.notes, "skipped": self.skipped, "arrays": self.arrays}
 
     def write(self, out: Path) -> None:
         versions = {"histomsi": __version__, "python": platform.python_version()}

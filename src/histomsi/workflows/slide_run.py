@@ -25,6 +25,8 @@ from histomsi.slides.slide import GIVE_MPP, PLAUSIBLE_MPP
 from histomsi.slides.sources import Reading, SlideSource
 from histomsi.slides.store import Store
 from histomsi.slides.tile_folders import ReadyCutTiles
+from histomsi.slides.tma.core_tiles import CoreTiles
+from histomsi.workflows.core_accounts import account_for_cores, with_cores
 from histomsi.workflows.record import RunRecord
 
 # Files and folders, or an array of tile features for each patient.
@@ -42,6 +44,11 @@ class SlideOptions(TypedDict, total=False):
     device: str
     workers: int | None
     store: str | Path | None
+    # For TMAs. The first three also take several values, or a mapping from each scan's name.
+    map: Any
+    cores: Any
+    origin: Any
+    flip: bool
 
 
 def input_list(inputs: Inputs | None) -> list[Any]:
@@ -74,6 +81,7 @@ class SlideRun:
             raise InputError("Give slides, folders of tiles or feature files as INPUT.")
         if self.reading.roi and self.reading.roi.is_file() and len(self.regions) > 1:
             raise InputError("One --roi file fits one slide. For several, give a folder of <slide>.geojson files.")
+        self.regions = with_cores(self.regions, options, self.reading, out, record)
         self._store = Path(options.get("store") or out / "store").expanduser()
         self._opening = threading.Lock()
 
@@ -144,8 +152,11 @@ class SlideRun:
 
     def account(self, results: Sequence[RegionTiles], *, notes: bool = True) -> None:
         """Put in the record what was skipped or lost, and with `notes` what was assumed."""
+        excused = account_for_cores(results, self.record)
         for tiles in results:
             name, geometry = tiles.region.name, tiles.layout.geometry
+            if name in excused:
+                continue
             if tiles.error:
                 self.record.skip(name, tiles.region.path, tiles.error)
             elif tiles.damaged:
@@ -165,9 +176,9 @@ class SlideRun:
                     self.record.note(
                         f"{name}: {blank} of its ready-cut tiles show no tissue, and were used all the same."
                     )
-            if self.reading.roi and not isinstance(tiles.region.source, SlideSource):
+            if self.reading.roi and not isinstance(tiles.region.source, SlideSource | CoreTiles):
                 self.record.note("--roi applies only to slides, not to tiles or features.")
-            if self.reading.mpp and not isinstance(tiles.region.source, SlideSource | ReadyCutTiles):
+            if self.reading.mpp and not isinstance(tiles.region.source, SlideSource | CoreTiles | ReadyCutTiles):
                 self.record.note("--mpp doesn't apply to features or to the output of tile, whose scale is settled.")
         done = [tiles for tiles in results if not tiles.error]
         self.record.counts |= {

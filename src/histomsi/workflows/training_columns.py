@@ -16,6 +16,7 @@ from histomsi.cohort.variables import ClinicalCoding
 from histomsi.errors import InputError
 from histomsi.methods.recipe import Recipe
 from histomsi.methods.validation import require_both_classes
+from histomsi.slides.tma.core_regions import GLASS
 from histomsi.workflows.patients import Patients
 
 
@@ -84,7 +85,7 @@ def audited_columns(patients: Patients, asked: Sequence[str], names: Sequence[st
     found = [header for header in patients.table.columns if names_a_place(header)]
     if not found and any(map(tcga_patient, names)):
         found = ["site"]
-    for header in found:
+    for header in found + [GLASS] * patients.is_glass(GLASS):
         try:
             columns.append(patients.column(header, names))
         except InputError:  # a patient's slides may come from several scanners, and nobody asked for this column

@@ -19,8 +19,9 @@ from histomsi.slides.tma.orientation import ORIENTATIONS, Orientation
 MOST_DOUBT = 1e-3  # the odds that some core is another patient's
 MARKER_DOUBT = 0.1
 MOST_MISSING_SHARE = 0.6
-STRAY_CORE, STRAY_SCRAP, STRAY_GROUP = 6.2, 2.0, 3.0
+STRAY_CORE, STRAY_MARKER, STRAY_SCRAP, STRAY_GROUP = 6.2, 5.3, 2.0, 3.0
 MOST_MARKERS = 3
+SHORT_LINE = 5  # a shorter one is often down to one core by chance
 LOST_LINE = 6.9  # at most, since a section's edge loses its cores together
 DRAWN_LINE = 30.0  # leaving out a row of missing cores that the user drew
 BEAM, BEAM_COST = 64, 40.0
@@ -121,10 +122,11 @@ def _stray_costs(grid: CoreGrid, missing: float) -> np.ndarray:
     """For each core, the cost of taking it for one that the map doesn't have."""
     costs = np.where(grid.spots.fills >= SOLID, STRAY_CORE, STRAY_SCRAP)
     for lines in grid.cells.T:
+        longest = np.bincount(lines).max()
         for edge in (lines == lines.min(), lines == lines.max()):
             # Markers beside the array come in twos and threes, so the first one bears most of the cost.
-            if edge.sum() <= min(MOST_MARKERS, np.bincount(lines).max() / 2):
-                costs[edge] = np.minimum(costs[edge], 1 + (STRAY_CORE - 1) / edge.sum())
+            if longest >= SHORT_LINE and edge.sum() <= min(MOST_MARKERS, longest / 2):
+                costs[edge] = np.minimum(costs[edge], 1 + (STRAY_MARKER - 1) / edge.sum())
     costs += np.log((1 - missing) / missing)  # it also leaves one more place of the map empty
     return np.where(grid.placed, costs, np.minimum(costs, STRAY_SCRAP))
 

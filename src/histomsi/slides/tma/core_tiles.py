@@ -126,7 +126,7 @@ class CoreTiles(TileSource):
         return image
 
 
-class NoTiles(TileSource):
+class NoTiles(CoreTiles):
     """A core that the map promises, and that is missing or can't be told from the others."""
 
     def __init__(self, error: RegionError) -> None:

@@ -11,7 +11,7 @@ from histomsi.slides.tma.map_cells import BLANK_OR_ID, Entry
 from histomsi.slides.tma.maps import TmaMap, letters
 from histomsi.slides.tma.overview import Overview
 
-LEAST_FILL = 0.25  # a smaller scrap may have floated from a neighbour, and is given to nobody
+LEAST_FILL = 0.3  # a smaller scrap may have floated from a neighbour, and is given to nobody
 
 
 @dataclass(frozen=True)

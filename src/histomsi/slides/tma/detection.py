@@ -127,7 +127,7 @@ def _measured(tissue: np.ndarray, centres: np.ndarray, diameter: float) -> Spots
 
 
 def _overhang(pixels: np.ndarray, centres: np.ndarray, diameter: float) -> np.ndarray:
-    """The tissue beyond each spot's reach, in cores' areas. It cancels out if it is all round, as a larger core's is."""
+    """The tissue beyond each spot's reach, in cores' areas. A larger core's is all round, and cancels out."""
     distances, owners = KDTree(centres).query(pixels)
     beyond = (distances > REACH * diameter) & (distances < diameter)
     directions = (pixels - centres[owners])[beyond] / distances[beyond, None]
