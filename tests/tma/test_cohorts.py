@@ -17,6 +17,7 @@ from histomsi.slides.tma.core_tiles import CoreTiles, OpenScans, Scan
 from histomsi.workflows.patients import Patients
 from histomsi.workflows.record import RunRecord
 from histomsi.workflows.slide_run import SlideRun
+from histomsi.workflows.training_columns import audited_columns
 
 MAPS = {
     "a": [["", "P1", "P1", "P2"], ["P2", "P3", "liver", "P4"], ["P5", "P1 (N)", "P6", "P6"]],
@@ -114,6 +115,7 @@ def test_cut_cores_keep_their_patients_and_glasses(cohort, tmp_path):
     )
     assert patients.owners["b_A-2"] == patients.owners["a_B-4"] == "P4"
     assert patients.column("Glass", ["P1", "P4", "P7"]).tolist() == ["a", "a + b", "b"]
+    assert audited_columns(patients, [], ["P1", "P7"]).to_dict("list") == {"glass": ["a", "b"]}
     assert patients.grouping("glass", ["P1", "P4", "P7"]).nunique() == 1
 
 

@@ -27,7 +27,7 @@ def read_table(source: TableSource) -> pd.DataFrame:
     """Every cell as stripped text, indexed by line number. `book.xlsx#Name` picks a sheet."""
     if isinstance(source, pd.DataFrame):
         return _from_frame(source)
-    path, sheet = _path_and_sheet(Path(source).expanduser())
+    path, sheet = path_and_sheet(Path(source).expanduser())
     grids = [grid for grid in read_grids(path) if grid.rows]
     if sheet is not None:
         sheets = [grid.sheet for grid in grids if grid.sheet]
@@ -38,7 +38,7 @@ def read_table(source: TableSource) -> pd.DataFrame:
     if not tables:
         raise InputError(f"{path.name} has no rows of data. A table needs a row of headers, then a row per patient.")
     name = _choose_sheet(tables)
-    table = _without_formula_guards(tables[name])
+    table = without_formula_guards(tables[name])
     table.attrs["name"] = name
     return table
 
@@ -86,7 +86,7 @@ def _guarded(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell) else cell
 
 
-def _without_formula_guards(table: pd.DataFrame) -> pd.DataFrame:
+def without_formula_guards(table: pd.DataFrame) -> pd.DataFrame:
     def unguarded(cell: str) -> str:
         return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
 
@@ -109,7 +109,7 @@ def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _path_and_sheet(path: Path) -> tuple[Path, str | None]:
+def path_and_sheet(path: Path) -> tuple[Path, str | None]:
     book = re.fullmatch(r"(.+\.(?:xls[xmb]?|ods))#(.+)", str(path), re.IGNORECASE)
     return (Path(book[1]), book[2]) if book and not path.exists() else (path, None)
 

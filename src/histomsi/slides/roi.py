@@ -29,7 +29,7 @@ def read_roi(path: Path) -> list[Polygon]:
     """The annotated areas, less those classed Ignore*."""
     try:
         drawn = json.loads(path.read_bytes())
-        polygons, ignored = _polygons(drawn), _polygons(drawn, ignored=True)
+        polygons, ignored = polygons_in(drawn), polygons_in(drawn, ignored=True)
         if not all(np.abs(ring).max() < 2**31 for rings in polygons + ignored for ring in rings):
             raise ValueError("coordinates that no slide has")
         polygons = _without(polygons, ignored) if ignored else polygons
@@ -49,24 +49,24 @@ def roi_mask(polygons: Any, shape: tuple[int, ...], mask_px_per_px: np.ndarray) 
     return mask.view(bool)
 
 
-def _polygons(node: Any, *, ignored: bool = False) -> list[Polygon]:
+def polygons_in(node: Any, *, ignored: bool = False) -> list[Polygon]:
     if isinstance(node, list):
-        return [polygon for item in node for polygon in _polygons(item, ignored=ignored)]
+        return [polygon for item in node for polygon in polygons_in(item, ignored=ignored)]
     match node["type"]:
         case "FeatureCollection":
-            return _polygons(node["features"], ignored=ignored)
+            return polygons_in(node["features"], ignored=ignored)
         case "Feature":
             properties = node.get("properties") or {}
             is_annotation = properties.get("objectType", properties.get("object_type")) in {None, "annotation"}
             classification = properties.get("classification")
             is_ignored = isinstance(classification, dict) and classification.get("name") == IGNORED_CLASS
-            return _polygons(node["geometry"] or []) if is_annotation and is_ignored == ignored else []
+            return polygons_in(node["geometry"] or []) if is_annotation and is_ignored == ignored else []
         case "GeometryCollection" if not ignored:
-            return _polygons(node["geometries"])
+            return polygons_in(node["geometries"])
         case "Polygon" if not ignored and any(node["coordinates"]):
             return [[[[float(x), float(y)] for x, y, *_ in ring] for ring in node["coordinates"] if ring]]
         case "MultiPolygon" if not ignored:
-            return _polygons([{"type": "Polygon", "coordinates": rings} for rings in node["coordinates"]])
+            return polygons_in([{"type": "Polygon", "coordinates": rings} for rings in node["coordinates"]])
     return []
 
 
@@ -77,4 +77,4 @@ def _without(polygons: list[Polygon], ignored: list[Polygon]) -> list[Polygon]:
         shapely.union_all([shapely.make_valid(shapely.Polygon(outline, holes)) for outline, *holes in group])
         for group in (polygons, ignored)
     )
-    return _polygons(json.loads(shapely.to_geojson(kept.difference(dropped))))
+    return polygons_in(json.loads(shapely.to_geojson(kept.difference(dropped))))

@@ -15,7 +15,7 @@ from histomsi.cohort.numbers import parse_numbers
 from histomsi.cohort.tables import find_column, read_table
 from histomsi.cohort.text import header_key, listing, value_key
 from histomsi.errors import InputError, RegionError
-from histomsi.slides.roi import _polygons
+from histomsi.slides.roi import polygons_in
 from histomsi.slides.tma.cores import Core
 from histomsi.slides.tma.detection import Spots
 from histomsi.slides.tma.grid import MAX_CORES, CoreGrid, find_grid
@@ -146,7 +146,7 @@ def _geojson(path: Path) -> DrawnCores:
     ids = [str(note.get("Case ID") or note.get("Unique ID") or "").strip() for note in notes]
     entries, cores = read_cells(set(ids)), []
     for at, ((own, feature), case) in enumerate(zip(features, ids, strict=True)):
-        outline = np.concatenate([rings[0] for rings in _polygons(feature["geometry"])])
+        outline = np.concatenate([rings[0] for rings in polygons_in(feature["geometry"])])
         x, y = ((outline.min(axis=0) + outline.max(axis=0)) / 2).tolist()
         name, size = str(own.get("name") or f"core-{at + 1}"), float(np.ptp(outline, axis=0).mean())
         cores.append(Core(name, _cell(name), x, y, size, float(not own.get("isMissing")), entries[case]))

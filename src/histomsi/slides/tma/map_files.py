@@ -11,7 +11,7 @@ import pandas as pd
 from histomsi.cohort.grids import HEADER_WITHIN_ROWS, Grid, Row, read_grids
 from histomsi.cohort.headers import patient_headers, slide_headers
 from histomsi.cohort.layout import table_in
-from histomsi.cohort.tables import TableSource, _path_and_sheet, _without_formula_guards, read_table
+from histomsi.cohort.tables import TableSource, path_and_sheet, read_table, without_formula_guards
 from histomsi.cohort.text import header_key, is_missing, listing, without_asides
 from histomsi.errors import InputError
 from histomsi.slides.tma.map_cells import Entry, is_blank, kind_of, read_cells
@@ -39,7 +39,7 @@ def read_maps(source: TableSource) -> list[NamedMap]:
         if _is_list_header([str(column) for column in source.columns]):
             return _listed(read_table(source), "the map", None)
         raise InputError("A map given as a DataFrame needs the columns row, column and patient.")
-    path, wanted = _path_and_sheet(Path(source).expanduser())
+    path, wanted = path_and_sheet(Path(source).expanduser())
     grids = [grid for grid in read_grids(path) if grid.rows]
     if wanted is not None:
         titles = [grid.sheet for grid in grids if grid.sheet]
@@ -63,7 +63,7 @@ def read_maps(source: TableSource) -> list[NamedMap]:
 
 def _maps_in(grid: Grid) -> list[NamedMap]:
     if any(_is_list_header(cells) for _, cells in grid.rows[:HEADER_WITHIN_ROWS]):
-        return _listed(_without_formula_guards(table_in(grid)), grid.name, grid.sheet)
+        return _listed(without_formula_guards(table_in(grid)), grid.name, grid.sheet)
     return [NamedMap(grid.sheet, _drawn(grid))]
 
 
