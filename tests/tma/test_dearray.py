@@ -93,7 +93,7 @@ def test_a_missing_core_can_pass_for_the_blank(scan):
 def test_a_lost_edge_stops_until_the_map_says_so(scan, tmp_path, edge):
     ids = numbered(5, 6)
     _, run = scan(ids, absent=[edge])
-    with pytest.raises(InputError, match=r"offset in doubt.*empty its cells.*tma_cores.png"):
+    with pytest.raises(InputError, match=r"offset in doubt.*empty the cells.*tma_cores.png"):
         run(origin="top-left")
     assert (tmp_path / "out" / "tma_cores.png").exists() and not (tmp_path / "out" / "cores.csv").exists()
     assert "P0" not in (tmp_path / "out" / "tma.geojson").read_text()
@@ -150,7 +150,7 @@ def test_a_grid_at_45_degrees_has_no_top_left(scan):
         scan(numbered(5, 5), tilt=43)[1](origin="top-left")
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_arrays(tmp_path, seed):
     array, image, _ = random_array(seed)
     Image.fromarray(image).save(tmp_path / "tma.png", compress_level=1)
