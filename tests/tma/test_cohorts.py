@@ -74,7 +74,7 @@ def test_a_tile_shows_only_its_own_core(tmp_path):
 
 def test_cores_are_scored_with_their_patients(cohort, tmp_path):
     options = {"map": cohort / "maps", "origin": "bottom-right", "keep": "all", "store": cohort / "store"}
-    result = histomsi.predict(cohort / "scans", tmp_path, precision="fp32", **options)
+    result = histomsi.predict(cohort / "scans", tmp_path, precision="fp32", explain=0, **options)
     statuses = result.predictions.set_index("patient")["status"].to_dict()
     assert statuses == {f"P{number}": "core missing" if number == 3 else "ok" for number in range(1, 9)}
     regions = result.regions.groupby("patient")["region"].agg(sorted)
@@ -95,7 +95,7 @@ def test_a_scan_with_no_map_is_not_one_patient(cohort, tmp_path):
 
 def test_a_scan_in_doubt_gets_a_picture_and_no_scores(cohort, tmp_path):
     origins = ["--origin", "a=bottom-right", "--origin", "b=top-left"]
-    quick = ["--keep", "all", "--precision", "fp32", "--store", cohort / "store"]
+    quick = ["--keep", "all", "--explain", "0", "--precision", "fp32", "--store", cohort / "store"]
     done = command("predict", cohort / "scans", "--map", cohort / "maps", *origins, *quick, "-o", tmp_path)
     assert done.returncode == 3 and done.stderr.count("Skipped b") == 1 and "b_cores.png" in done.stderr
     assert Image.open(tmp_path / "previews" / "b_cores.png").width >= 900
