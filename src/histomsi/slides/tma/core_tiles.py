@@ -94,7 +94,7 @@ class CoreTiles(TileSource):
 
     @as_unreadable()
     def tile(self, layout: Layout, index: int) -> np.ndarray:
-        return self._square(self._slide(), layout.corners[index], layout.field_um, TILE_PX)
+        return self._square(self._slide(), layout.corners[index], layout.field_um, layout.pixels)
 
     def _slide(self) -> Slide:
         return self._scan.readers.slide(self._scan.path)
