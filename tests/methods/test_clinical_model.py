@@ -71,7 +71,7 @@ def test_a_table_with_nothing_to_learn_from_is_refused(trained, tmp_path):
     table = table_of(60)
     with pytest.raises(InputError, match="--use"):
         histomsi.train(None, tmp_path / "a", clinical=table[["patient", "MSI status"]], target="msi")
-    with pytest.raises(InputError, match="the same 'sex'"):
+    with pytest.raises(InputError, match="the same clinical inputs"):
         histomsi.train(None, tmp_path / "a", clinical=table.assign(Sex="F"), target="msi", use="sex")
     with pytest.raises(InputError, match="needs a --clinical table with"):
         histomsi.predict(None, tmp_path / "b", model=trained[0], clinical=table[["patient"]])

@@ -108,7 +108,9 @@ def test_no_rule_can_read_the_number_of_tiles(tmp_path):
 
 def test_the_size_effect_of_a_maximum_is_that_of_order_statistics():
     bags = np.random.default_rng(0).random((64, 64))
-    effect = SizeEffect.measure(lambda drawn: np.array([[bags[p, rows].max()] for p, rows in drawn]), [64] * 64, 1)
+    effect = SizeEffect.measure(
+        lambda drawn: np.array([[bags[p, rows].max()] for p, rows in drawn]), [64] * 64, np.zeros(64), 1
+    )
     assert [effect.drift_at(n)[0] for n in (1, 3, 16)] == pytest.approx(
         [n / (n + 1) - 0.5 for n in (1, 3, 16)], abs=0.03
     )

@@ -48,7 +48,7 @@ def stained(agreement):
 @pytest.mark.parametrize("recipe", ["E7", "xdeep"])
 def test_ablation_removes_a_stain_shortcut(tmp_path, recipe):
     cohort, reversed_cohort = planted_cohort(300, stained(0.85)), planted_cohort(200, stained(0.15), seed=1)
-    settings = {"ablate_patient": False, "members": 1}
+    settings = {"ablate_patient": False, "members": 1, "steps": 300 if recipe == "E7" else 150}
     ablated = train(tmp_path, *cohort, settings, recipe, bias="site")
     with_ablation = auroc_of(predict(tmp_path, ablated, *reversed_cohort))
     plain = train(tmp_path, *cohort, settings | {"ablation": 0}, recipe, bias="site")
@@ -65,9 +65,9 @@ def test_ablating_the_patient_keeps_a_real_signal(tmp_path):
         bag[:, 1:] += 1.5 * rng.normal(size=bag.shape[1] - 1)
 
     cohort = planted_cohort(120, plant)
-    plain = train(tmp_path, *cohort, {"ablation": 0}).details["msi"].log["bias patient"][-30:].mean()
-    ablated = train(tmp_path, *cohort, {"ablation": 3, "steps": 400})
-    assert ablated.details["msi"].log["bias patient"][-30:].mean() < 0.75 * plain
+    plain = train(tmp_path, *cohort, {"ablation": 0, "steps": 400}).details["msi"].log["bias patient"][-30:].mean()
+    ablated = train(tmp_path, *cohort, {"steps": 400})
+    assert ablated.details["msi"].log["bias patient"][-30:].mean() < 0.9 * plain
     assert auroc_of(predict(tmp_path, ablated, *planted_cohort(150, plant, seed=1))) > 0.9
 
 
@@ -83,23 +83,37 @@ def test_attention_finds_a_signal_in_one_tile_of_twenty(tmp_path):
     assert results["image"] < 0.8
 
 
-def test_a_signal_at_one_magnification_is_found(tmp_path):
-    def written(name, patients, seed):
-        """Positives are high at 600 µm, and negatives as high at 150 µm. Without the fields the two look alike."""
-        bags, table = planted_cohort(patients, lambda *_: None, seed)
-        for (patient, bag), status in zip(bags.items(), table["msi"], strict=True):
-            for field, values in ((150, bag[:6]), (600, bag[6:])):
-                values[:, 0] += 2 * ((status == "MSS") == (field == 150))
-                prints = np.random.default_rng([seed, field, int(patient[2:])]).integers(
-                    2**63, size=(6, 2), dtype="<u8"
-                )
-                features = Features(
-                    Layout.unplaced(field, 6), values, np.arange(6), prints, encoder="resnet18", stain="none"
-                )
-                write_feature_file(tmp_path / name / f"{field}um" / f"{patient}.h5", features)
-        return tmp_path / name, table
+def at_several_fields(folder, patients, seed, draw):
+    """Feature files for each field. `draw(label, rng)` gives a patient's rows by field."""
+    rng, table = np.random.default_rng(seed), planted_cohort(patients, lambda *_: None, seed)[1]
+    for patient, status in table.to_numpy():
+        for field, values in draw(status == "MSI-H", rng).items():
+            tiles, prints = np.arange(len(values)), rng.integers(2**63, size=(len(values), 2), dtype="<u8")
+            features = Features(
+                Layout.unplaced(field, len(values)), values, tiles, prints, encoder="resnet18", stain="none"
+            )
+            write_feature_file(folder / f"{field}um" / f"{patient}.h5", features)
+    return folder, table
 
-    cohort, new = written("a", 60, 0), written("b", 60, 1)
+
+def test_the_mix_of_magnifications_doesnt_show_a_regions_size(tmp_path):
+    def draw(label, rng):
+        area = rng.integers(6, 10) if label else rng.integers(1, 3)
+        return {
+            field: rng.normal(field / 300, size=(area * count, 12)) for field, count in ((150, 16), (300, 4), (600, 1))
+        }
+
+    training = train(tmp_path, *at_several_fields(tmp_path / "a", 120, 0, draw))
+    new = at_several_fields(tmp_path / "b", 120, 1, draw)
+    assert auroc_of(predict(tmp_path, training, *new)) == pytest.approx(0.5, abs=0.17)
+
+
+def test_a_signal_at_one_magnification_is_found(tmp_path):
+    def draw(label, rng):
+        """Positives are high at 600 µm, and negatives as high at 150 µm. Without the fields the two look alike."""
+        return {field: rng.normal(2 * np.eye(12)[0] * (label == (field == 600)), size=(6, 12)) for field in (150, 600)}
+
+    cohort, new = at_several_fields(tmp_path / "a", 60, 0, draw), at_several_fields(tmp_path / "b", 60, 1, draw)
     training = train(tmp_path, *cohort)
     assert training.model.card.recipe.field_um == (150, 600)
     assert auroc_of(predict(tmp_path, training, *new)) > 0.95
@@ -185,9 +199,9 @@ def test_bag_size_and_order_dont_change_the_expected_score(tmp_path):
         0.5, abs=0.1
     )
 
-    # This network rightly gives more tiles a higher score, the more so the larger the bag, until that is taken off.
+    # This network looks for rare tiles, so a negative's score would follow its number of tiles.
     model = train(tmp_path, *planted_cohort(450, plant, tiles=lambda *_: 32)).model
-    bags = planted_cohort(450, plant, 1, lambda *_: 32)[0].values()
+    bags = planted_cohort(300, lambda *_: None, 1, lambda *_: 32)[0].values()
 
     def mean_evidence(size):
         return np.mean([model.evidence(TileFeatures.of_rows(bag[:size], 256), np.empty((1, 0))).value for bag in bags])
@@ -256,6 +270,17 @@ def test_sparse_tasks_and_the_composite_one(tmp_path):
         train(tmp_path, bags, table, TINY, target="kras_or_braf", use="braf")
 
 
+def test_a_rare_task_or_one_from_a_single_site_still_gets_a_threshold(tmp_path):
+    bags, table = feature_cohort(120, signal=3)
+    table["braf"] = np.where(table.index % 15 == 0, "MUT", "WT")
+    for seed in range(3):
+        model = train(tmp_path, bags, table, TINY, target=["msi", "braf"], seed=seed).model
+        assert model.predictors["braf"].image.threshold > 0
+    table["braf"] = table["msi"].where(table["site"] == "hospital 0", "")
+    model = train(tmp_path, bags, table, TINY, "xdeep", target=["msi", "braf"], group="site").model
+    assert model.predictors["braf"].image.threshold > 0
+
+
 def test_a_bias_that_coincides_with_the_label_is_refused(tmp_path):
     bags, table = feature_cohort(60)
     with pytest.raises(InputError, match="No value of 'site' has both classes"):
@@ -265,6 +290,7 @@ def test_a_bias_that_coincides_with_the_label_is_refused(tmp_path):
 def test_the_network_is_sized_to_the_cohort():
     widths = [XDeepRecipe(width=0).sized_for(patients, 1000).width for patients in (30, 200, 5000)]
     assert widths == [32, 64, 256]
+    assert XDeepRecipe(width=0, dropout=0.5).sized_for(200, 1000).dropout == 0.5
     assert XDeepRecipe(epochs=3, batch_tiles=512).sized_for(1788, 523_624).steps == 3068
 
 

@@ -27,14 +27,20 @@ class SizeEffect:
     variance: np.ndarray  # between two such bags of one patient
 
     @classmethod
-    def measure(cls, score: BagScores, sizes: Sequence[int], targets: int, largest: int = 2**12) -> Self:
-        """Compare bags with their own halves, so that only the size differs. `sizes` are those of unseen patients."""
+    def measure(cls, score: BagScores, sizes: Sequence[int], labels: np.ndarray, targets: int) -> Self:
+        """Compare unseen patients' bags with their own halves, which take alternate tiles. Only the size differs.
+
+        More tiles may rightly show more in a positive patient, so negatives are used at any size that they reach.
+        """
         rng = np.random.default_rng(0)
         drift, variances, half = [np.zeros(targets)], [], 1
-        while half < largest and len(enough := np.flatnonzero(np.array(sizes) >= 2 * half)) >= FEWEST_PATIENTS:
+        while len(enough := np.flatnonzero(np.array(sizes) >= 2 * half)) >= FEWEST_PATIENTS:
+            negatives = enough[labels[enough] == 0]
             wholes = [
-                (patient, rng.choice(sizes[patient], 2 * half, replace=False))
-                for patient in rng.permutation(enough)[:MOST_PATIENTS].tolist()
+                (patient, np.sort(rng.choice(sizes[patient], 2 * half, replace=False)))
+                for patient in rng.permutation(negatives if len(negatives) >= FEWEST_PATIENTS else enough)[
+                    :MOST_PATIENTS
+                ].tolist()
                 for _ in range(min(sizes[patient] - 2 * half + 1, -(-MOST_PAIRS // half)))
             ]
             first, second = (score([(p, rows[start::2]) for p, rows in wholes]) for start in (0, 1))
@@ -46,9 +52,10 @@ class SizeEffect:
     def drift_at(self, size: int) -> np.ndarray:
         return _at(self.drift, size)
 
-    def variance_at(self, size: int) -> np.ndarray:
-        """Past the sizes that were measured it falls as a mean's would."""
-        return _at(self.variance, size) * min(2 ** (len(self.variance) - 1) / size, 1)
+    def variance_at(self, size: int, seen_at_once: float = np.inf) -> np.ndarray:
+        """Past the sizes that were measured, or that a network sees at once, it falls as a mean's would."""
+        measured = min(size, seen_at_once, 2 ** (len(self.variance) - 1))
+        return _at(self.variance, measured) * measured / size
 
 
 def variance_of_mean(scores: np.ndarray, usual_variance: np.ndarray) -> np.ndarray:
@@ -57,5 +64,5 @@ def variance_of_mean(scores: np.ndarray, usual_variance: np.ndarray) -> np.ndarr
     return (count * scores.var(axis=0) + PRIOR_TILES * usual_variance) / (count - 1 + PRIOR_TILES) / count
 
 
-def _at(table: np.ndarray, size: int) -> np.ndarray:
+def _at(table: np.ndarray, size: float) -> np.ndarray:
     return np.array([np.interp(np.log2(size), np.arange(len(table)), column) for column in table.T])

@@ -10,8 +10,9 @@ from typing import Self
 import numpy as np
 import scipy.linalg
 
+from histomsi.cohort.folds import make_folds
 from histomsi.methods.bag_size import variance_of_mean
-from histomsi.methods.method import Cohort, Evidence, Fitted, Job, Weights, Workshop, held_out_of_images
+from histomsi.methods.method import Cohort, Evidence, Fitted, Job, Weights, Workshop, fewest, held_out_of_images
 from histomsi.methods.recipe import LinearRecipe, Recipe
 from histomsi.methods.tile_features import TileFeatures
 
@@ -55,8 +56,7 @@ class LinearMethod:
         self._has_image = cohort.has_image
         self._position = np.cumsum(self._has_image) - 1  # among those with an image
         bags = [bag for bag in cohort.bags if bag.usable]
-        indicators = [codes[:, None] == np.unique(codes[codes >= 0]) for codes in cohort.biases.values()]
-        self._categories = np.hstack([np.empty((len(cohort.bags), 0)), *indicators])[self._has_image]
+        self._categories = cohort.categories[self._has_image, : None if recipe.ablation else 0]
         most = int(np.clip(MAX_TILES // len(bags), 2, MAX_TILES_PER_PATIENT))
         copies = (recipe.views + 1) // 2
         means, steadied, sample_means = [], [], []
@@ -79,6 +79,9 @@ class LinearMethod:
         used = self._has_image[job.patients] & ~np.isnan(labels)
         evidence = np.full((len(labels), 1), np.nan)
         splits = [folds[used] for folds in job.splits]
+        # Folds that were made for another task, or with a validation set, may leave this one nothing to learn from.
+        if any(fold < 0 or not fewest(labels[used][folds != fold]) for folds in splits for fold in np.unique(folds)):
+            splits = [make_folds(labels[used], min(self._recipe.inner_folds, fewest(labels[used])), job.seed)]
         scorer, evidence[used, 0] = self._fit(self._position[job.patients[used]], labels[used], splits)
         job.advance(1)
         return Fitted(scorer, held_out_of_images(evidence))
@@ -122,8 +125,8 @@ class LinearMethod:
         drift = self._sample_means[patients].mean(axis=0) - centre
         covariance = scatter / len(patients) - np.outer(drift, drift)
         variances = covariance.diagonal().clip(min=0)
-        gap, bias_effects = self._effects(patients, labels)
-        if len(bias_effects):
+        gap, bias_effects = separate_effects(self._steadied[patients], labels, self._categories[patients])
+        if len(bias_effects):  # counting their scatter as noise is the linear form of bias ablation
             covariance += BIAS_NOISE * self._recipe.ablation * bias_effects.T @ bias_effects
         varies = variances > 1e-6 * np.median(variances) + 1e-20
         scale = np.where(varies, (variances + 1e-20) ** -0.5, 0).astype(np.float32)
@@ -136,22 +139,18 @@ class LinearMethod:
         weights = np.column_stack(columns)
         return weights, -self._means[patients].mean(axis=0) @ weights
 
-    def _effects(self, patients: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How the classes differ within the categories of the biases, and rows whose scatter is the categories' own.
-
-        Counting that scatter as noise is the linear form of bias ablation.
-        """
-        means = self._steadied[patients]
-        categories = self._categories[patients][:, : None if self._recipe.ablation else 0]
-        design = np.column_stack([np.ones(len(labels)), labels - labels.mean(), categories])
-        prior = np.diag([0, 1e-9, *[BIAS_PRIOR_PATIENTS] * categories.shape[1]])
-        effects = np.linalg.solve(design.T @ design + prior, design.T).astype(np.float32) @ means
-        return effects[1], effects[2:] * np.sqrt(categories.mean(axis=0, dtype=np.float32))[:, None]
-
     def _tile_variance(self, patients: np.ndarray, weights: np.ndarray, evidence: np.ndarray) -> np.ndarray:
         several = [self._deviations[patient] for patient in patients if len(self._deviations[patient]) > 1]
         variances = [np.square(rows @ weights).sum() * len(rows) / (len(rows) - 1) for rows in several]
         return np.array(np.mean(variances) if variances else evidence.var())
+
+
+def separate_effects(values: np.ndarray, labels: np.ndarray, categories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How the classes differ within the categories, and rows whose scatter is that of the categories themselves."""
+    design = np.column_stack([np.ones(len(labels)), labels - labels.mean(), categories])
+    prior = np.diag([0, 1e-9, *[BIAS_PRIOR_PATIENTS] * categories.shape[1]])
+    effects = np.linalg.solve(design.T @ design + prior, design.T).astype(np.float32) @ values
+    return effects[1], effects[2:] * np.sqrt(categories.mean(axis=0, dtype=np.float32))[:, None]
 
 
 def _spaced(rows: np.ndarray, most: int) -> np.ndarray:

@@ -13,6 +13,8 @@ from histomsi.methods.tile_features import TileFeatures, TileInputs, stored_feat
 from histomsi.runtime.runner import Compute
 from histomsi.slides.bags import Bag
 
+FEWEST_PER_CLASS = 2
+
 Weights = Mapping[str, np.ndarray]
 
 
@@ -50,6 +52,12 @@ class Cohort:
     clinical: np.ndarray  # NaN where missing; no columns without clinical variables
     variable_of: Sequence[int] = ()  # for each clinical feature
     biases: Mapping[str, np.ndarray] = field(default_factory=dict)  # a category's number, or -1 where missing
+
+    @cached_property
+    def categories(self) -> np.ndarray:
+        """An indicator for each category of each bias."""
+        indicators = [codes[:, None] == np.unique(codes[codes >= 0]) for codes in self.biases.values()]
+        return np.hstack([np.empty((len(self.bags), 0), bool), *indicators])
 
     @cached_property
     def has_image(self) -> np.ndarray:
@@ -95,6 +103,11 @@ class Method(Protocol):
     def __init__(self, recipe: Any, cohort: Cohort, workshop: Workshop) -> None: ...
 
     def fit(self, job: Job) -> Fitted: ...
+
+
+def fewest(labels: np.ndarray) -> int:
+    """The number in the smaller class."""
+    return int(min(np.sum(labels == 1), np.sum(labels == 0)))
 
 
 def held_out_of_images(evidence: np.ndarray) -> np.ndarray:

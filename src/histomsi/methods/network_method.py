@@ -10,10 +10,11 @@ import torch
 
 from histomsi.arrays import digest
 from histomsi.errors import InputError
-from histomsi.methods.method import Cohort, Job, Weights, Workshop
+from histomsi.methods.method import FEWEST_PER_CLASS, Cohort, Job, Weights, Workshop
 from histomsi.methods.recipe import NetworkRecipe
 from histomsi.methods.tile_features import TileFeatures
 from histomsi.methods.tile_table import TileTable
+from histomsi.networks.encoders import find_encoder
 from histomsi.networks.tuning import LearningEncoder
 from histomsi.runtime.training import training_device
 from histomsi.slides.augment import AUGMENTATIONS
@@ -52,7 +53,15 @@ class NetworkMethod:
 
     def _members(self, job: Job, share: float = 1) -> Iterator[Member]:
         folds = job.splits[0]
-        chosen = np.unique(folds[folds >= 0])[: self._shared.members].tolist()
+        labels = self._cohort.labels[job.patients][:, job.targets]
+
+        def fit_to_calibrate(fold: int) -> tuple[float, ...]:
+            fewest = np.minimum(*((labels[folds == fold] == label).sum(axis=0) for label in (0, 1)))
+            return min(fewest[0], FEWEST_PER_CLASS), np.sum(fewest >= FEWEST_PER_CLASS), np.log1p(fewest).sum()
+
+        chosen = sorted(np.unique(folds[folds >= 0]).tolist(), key=fit_to_calibrate, reverse=True)[
+            : self._shared.members
+        ]
         for fold in chosen:
             positions = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
             yield Member(*positions, job.seed * 100 + fold, lambda done: job.advance(share * done / len(chosen)))
@@ -62,8 +71,9 @@ class NetworkMethod:
         cohort = self._cohort
         columns = [cohort.labels[:, job.targets], cohort.clinical, *cohort.biases.values(), self._table.starts]
         settings = self._shared.model_dump(mode="json"), str(self._device), str(self._half), member.seed, *more
+        start = self._depth != "frozen" and find_encoder(self._shared.encoder).identity
         places = job.patients.tolist(), member.learners.tolist(), self._table.checksum
-        return self._folder and self._folder / f"{digest(settings, places, [c.tolist() for c in columns])}.pt"
+        return self._folder and self._folder / f"{digest(settings, start, places, [c.tolist() for c in columns])}.pt"
 
     def _mixed_precision(self, worth_it: bool = False) -> AbstractContextManager:
         enabled = self._half is not None and (worth_it or self._depth != "frozen")
@@ -92,7 +102,7 @@ class NetworkMethod:
 
     def _features(self, encoder: LearningEncoder, patient: int, most: int | None = None) -> TileFeatures:
         index = self._table.indices[patient]
-        index = index if most is None else index[index.shuffled(np.random.default_rng(0))[:most]]
+        index = index if most is None else index[np.random.default_rng(0).permutation(len(index))[:most]]
         rows, variants = np.unique(index.variants[:, : 1 + len(self._shared.scoring_views)], return_inverse=True)
         features = self._encoded(encoder, self._table.starts[patient] + rows).cpu().numpy()
         return TileFeatures(features, replace(index, variants=variants.reshape(len(index), -1)))

@@ -37,6 +37,22 @@ class Recipe(Preprocessing, frozen=True):
     sensitivity: float = Field(0.95, gt=0, lt=1)
 
     @property
+    def viewed_tiles(self) -> int | None:
+        """Views that are scored cover every tile, or the share that is augmented would show the size of a bag."""
+        return None if self.test_views else self.view_tiles
+
+    @property
+    def takes_several_fields(self) -> bool:
+        """A plain mean over tiles of several fields would follow their mix, and so the size of the region."""
+        return False
+
+    @model_validator(mode="after")
+    def _fields_fit(self) -> Self:
+        if len(self.field_um) > 1 and not self.takes_several_fields:
+            raise ValueError(f"The {self.method} method takes one field_um. For several, use xdeep or E7 to E9.")
+        return self
+
+    @property
     def training_views(self) -> range:
         return range(1, self.views + 1)
 
@@ -97,7 +113,7 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
     width: int = Field(1024, ge=0, le=4096)  # 0 suits it to the cohort
     heads: PositiveInt = 8
     layers: int = Field(2, ge=1, le=12)  # in the encoder, and again in the decoder
-    dropout: Share = 0.1
+    dropout: Share | None = None  # follows the cohort unless it is set
     feature_dropout: Share = 0
     input_dropout: Share = 0.15  # of the image and of each clinical variable
     bag_tiles: int = Field(8, ge=1, le=512)  # n in training
@@ -108,7 +124,12 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
     steps: NonNegativeInt = 0  # in place of epochs
     min_steps: NonNegativeInt = 0
     ablate_patient: bool = False
+    matched_pairs: Share = 0  # the share of pairs whose two patients have a bias's category in common
     with_linear: bool = False  # share the score with a linear head, as far as the inner folds favour it
+
+    @property
+    def takes_several_fields(self) -> bool:
+        return True
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -119,12 +140,12 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
         return self
 
     def sized_for(self, patients: int, tiles: int) -> Self:
-        sizes: dict[str, Any] = {}
+        sizes: dict[str, Any] = {} if self.dropout is not None else {"dropout": 0.2 if patients < 1000 else 0.1}
         steps = max(round(self.epochs * tiles / self.batch_tiles), self.min_steps, 1)
         if not self.width:
-            # About a unit for every four patients. A small cohort also needs more dropout.
+            # About a unit for every four patients.
             width = min(max(2 ** (patients // 4).bit_length(), 32), 256 if self.depth == "frozen" else 1024)
-            sizes = {"width": width - width % self.heads, "dropout": 0.2 if patients < 1000 else 0.1}
+            sizes["width"] = max(width - width % self.heads, self.heads)
             steps = max(round(self.epochs * patients * self.bag_tiles / self.batch_tiles), self.min_steps, 1)
         return self.model_copy(update=sizes | {"steps": self.steps or steps})
 

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from histomsi.slides.bags import Bag, RegionTiles
+from histomsi.slides.preprocessing import distance_from_usual
 
 # The rows for one field of one region, in chunks, given the number of a view or 0.
 TileInputs = Callable[[RegionTiles, int], Iterable[np.ndarray]]
@@ -55,6 +56,10 @@ class TileIndex:
 
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
         return type(self)(*(column[rows] for column in vars(self).values()))
+
+    @property
+    def at_main_field(self) -> np.ndarray:
+        return self.fields == min(np.unique(self.fields).tolist(), key=distance_from_usual)
 
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
         """The tiles in a random order in which each field is as likely to come next, while it lasts."""

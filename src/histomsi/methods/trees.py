@@ -13,6 +13,7 @@ from scipy.spatial.distance import squareform
 from sklearn.tree import DecisionTreeRegressor
 
 from histomsi.arrays import Arrays
+from histomsi.errors import InputError
 from histomsi.methods.details import TreeDetails
 from histomsi.methods.method import CLINICAL, Cohort, Evidence, Fitted, Job, Weights, Workshop, jackknife_factor
 from histomsi.methods.recipe import CatBoostRecipe, Recipe
@@ -83,6 +84,8 @@ class TreeMethod:
         return Fitted(TreeScorer([_blob(model) for model in models], stand_ins), held_out, details=details)
 
     def _boosted(self, inputs: np.ndarray, labels: np.ndarray, seed: int) -> catboost.CatBoost:
+        if not np.ptp(inputs, axis=0).any():
+            raise InputError("Nearly all patients have the same clinical inputs. Name others with --use.")
         recipe = self._recipe
         settings = {"iterations": recipe.trees, "learning_rate": recipe.rate, "depth": recipe.tree_depth}
         quiet = {"logging_level": "Silent", "allow_writing_files": False}

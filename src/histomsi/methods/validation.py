@@ -11,12 +11,10 @@ import numpy as np
 from histomsi.cohort.folds import TRAINING_ONLY, make_folds
 from histomsi.errors import InputError
 from histomsi.methods.calibration import Calibration
-from histomsi.methods.method import BOTH, CLINICAL, IMAGE, Cohort, Job, Method, Workshop
+from histomsi.methods.method import BOTH, CLINICAL, FEWEST_PER_CLASS, IMAGE, Cohort, Job, Method, Workshop, fewest
 from histomsi.methods.predictor import Panel, Predictor
 from histomsi.methods.recipe import NetworkRecipe, Recipe
 from histomsi.methods.tile_features import TileFeatures
-
-FEWEST_PER_CLASS = 2
 
 Advance = Callable[[float], None]
 
@@ -83,7 +81,7 @@ class Trainer:
 
         def calibration(inputs: int, variables: np.ndarray) -> Calibration:
             rows = ~np.isnan(evidence[:, inputs] + labels)
-            if _fewest(labels[rows]) < FEWEST_PER_CLASS:
+            if fewest(labels[rows]) < FEWEST_PER_CLASS:
                 return Calibration.undecided(labels[~np.isnan(labels)])
             return Calibration.fit(evidence[rows, inputs], variables[rows], labels[rows], aim)
 
@@ -95,16 +93,16 @@ class Trainer:
         )
 
     def _inner_splits(self, patients: np.ndarray, labels: np.ndarray, seed: int) -> list[np.ndarray]:
-        if self.validators is not None and isinstance(self.recipe, NetworkRecipe) and not self.recipe.multitask:
+        if self.validators is not None and isinstance(self.recipe, NetworkRecipe):
             chosen = self.validators[patients]
-            if min(_fewest(labels[chosen]), _fewest(labels[~chosen])) >= FEWEST_PER_CLASS:
+            if min(fewest(labels[chosen]), fewest(labels[~chosen])) >= FEWEST_PER_CLASS:
                 return [np.where(chosen, 0, TRAINING_ONLY)]
         return [
             self._inner_folds(patients, labels, seed * 1000 + 1 + repeat) for repeat in range(self.recipe.inner_repeats)
         ]
 
     def _inner_folds(self, patients: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-        count = min(self.recipe.inner_folds, _fewest(labels))
+        count = min(self.recipe.inner_folds, fewest(labels))
         if self.groups is not None:
             groups = self.groups[patients].tolist()
             # Too few groups for inner folds can only miscalibrate. The reported folds still keep them whole.
@@ -118,12 +116,8 @@ def held_out(folds: np.ndarray, fold: int, groups: np.ndarray | None) -> np.ndar
 
 
 def require_both_classes(target: str, labels: np.ndarray) -> None:
-    if _fewest(labels) < FEWEST_PER_CLASS:
+    if fewest(labels) < FEWEST_PER_CLASS:
         raise InputError(
             f"Learning {target} needs {FEWEST_PER_CLASS} usable patients of each class, also with any fold held out. "
             f"It has {np.sum(labels == 1)} positive and {np.sum(labels == 0)} negative. Add patients, or leave it out."
         )
-
-
-def _fewest(labels: np.ndarray) -> int:
-    return int(min(np.sum(labels == 1), np.sum(labels == 0)))

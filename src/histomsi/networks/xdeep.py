@@ -30,12 +30,17 @@ class Standardise(nn.Module):
 
 
 class PatientTransformer(nn.Module):
-    """M4. It has no position encoding, so the order of the tiles means nothing to it."""
+    """M4. It has no position encoding, so the order of the tiles means nothing to it.
+
+    Each magnification weighs the same, or their mix would show how large the region was.
+    """
 
     def __init__(self, width: int, heads: int, layers: int, queries: int, dropout: float) -> None:
         super().__init__()
         sizes: dict[str, Any] = {"d_model": width, "nhead": heads, "dim_feedforward": 2 * width, "dropout": dropout}
         sizes |= {"batch_first": True, "norm_first": True}
+        # With an activation that it doesn't know, PyTorch skips a fast path that would read the weights as padding.
+        sizes["activation"] = torch.relu
         self.encoder = nn.ModuleList(nn.TransformerEncoderLayer(**sizes) for _ in range(layers))
         self.decoder = nn.ModuleList(nn.TransformerDecoderLayer(**sizes) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
@@ -43,15 +48,18 @@ class PatientTransformer(nn.Module):
         nn.init.normal_(self.queries.weight, std=0.3)
 
     def forward(self, tiles: torch.Tensor, magnifications: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
-        decoded = self.queries(magnifications)
+        alike = (magnifications[:, :, None] == magnifications[:, None]) & ~padding[:, None]
+        weights = ~padding / alike.sum(dim=2).clamp(min=1)
+        bias = weights.log()
+        decoded = self.queries(magnifications % self.queries.num_embeddings)
         # A query can single out the tiles of its own magnification only if they are marked with it.
         tiles = tiles + decoded
         for layer in self.encoder:
-            tiles = layer(tiles, src_key_padding_mask=padding)
+            tiles = layer(tiles, src_key_padding_mask=bias)
         tiles = self.norm(tiles)
         for layer in self.decoder:
-            decoded = layer(decoded, tiles, tgt_key_padding_mask=padding, memory_key_padding_mask=padding)
-        return decoded.masked_fill(padding[..., None], 0).sum(dim=1) / (~padding).sum(dim=1, keepdim=True)
+            decoded = layer(decoded, tiles, tgt_key_padding_mask=bias, memory_key_padding_mask=bias)
+        return (decoded * weights[..., None]).sum(dim=1) / weights.sum(dim=1, keepdim=True)
 
 
 class XDeep(nn.Module):

@@ -8,7 +8,10 @@ from histomsi.runtime.runner import Compute
 
 def training_device(compute: Compute) -> tuple[torch.device, torch.dtype | None]:
     """Only bf16 is used: it has the range of fp32, so no loss needs scaling."""
-    device = usable_device(compute.chosen_device)
+    # Apple's GPU lacks some of what training needs, so it isn't chosen unasked.
+    device = usable_device(
+        "cpu" if (compute.device, compute.chosen_device) == ("auto", "mps") else compute.chosen_device
+    )
     torch.set_num_threads(min(compute.threads, torch.get_num_threads()) if compute.workers is None else compute.threads)
     is_fast = {
         "cuda": lambda: torch.cuda.is_bf16_supported(including_emulation=False),

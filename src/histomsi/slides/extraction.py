@@ -125,7 +125,7 @@ class Extractor:
         )
 
     def chunks(self, tiles: RegionTiles, view: int = 0) -> list[np.ndarray]:
-        return _chunks(tiles.kept[: self.preprocessing.view_tiles] if view else tiles.kept)
+        return _chunks(tiles.kept[: self.preprocessing.viewed_tiles] if view else tiles.kept)
 
     def own_stains(self, tiles: RegionTiles) -> Stains | None:
         """A selected region's stains as they were scanned."""

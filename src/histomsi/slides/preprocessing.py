@@ -21,6 +21,10 @@ Fields = Annotated[
 ]
 
 
+def distance_from_usual(field_um: float) -> float:
+    return abs(math.log(field_um / USUAL_FIELD_UM))
+
+
 class Preprocessing(BaseModel, frozen=True, extra="forbid", defer_build=True):
     field_um: Fields = (USUAL_FIELD_UM,)
     keep: Annotated[tuple[str, ...], BeforeValidator(parse_keep)] = ("TUM",)
@@ -40,9 +44,13 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid", defer_build=True):
         return self.keep != KEEP_ALL
 
     @property
+    def viewed_tiles(self) -> int | None:
+        return self.view_tiles
+
+    @property
     def preferred_fields(self) -> list[float]:
         """The first that a region has decides whether it can be scored, and is the one drawn on its maps."""
-        return sorted(self.field_um, key=lambda field: abs(math.log(field / USUAL_FIELD_UM)))
+        return sorted(self.field_um, key=distance_from_usual)
 
     @property
     def reference(self) -> Stains:

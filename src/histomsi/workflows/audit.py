@@ -79,6 +79,7 @@ def audit(
             if loaded and not is_published
             else {}
         )
+        inherited |= {"field_um": loaded.card.recipe.preferred_fields[0]} if loaded and inherited else {}
         asked = (
             inherited | QUICK | asked_preprocessing(options) | ({"encoder": encoder_name(encoder)} if encoder else {})
         )
@@ -107,7 +108,7 @@ def audit(
         biases = biases.loc[labels.index]
         findings = audit_cohort(bags, labels, biases, columns, scores, held_out_scores=cross_validate, seed=seed)
         if loaded:
-            if loaded.tunings or is_published:  # the cohort was audited through another encoder
+            if loaded.tunings or is_published or loaded.card.recipe.field_um[1:]:  # it sees other features
                 bags = [
                     bag
                     for bag in patients.bags(model_features(loaded, run)[0])

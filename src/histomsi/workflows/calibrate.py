@@ -66,6 +66,8 @@ def calibrate(
         targets = [name for name in original.predictors if table.has(name)]
         if not targets:
             raise InputError(f"{table.name} has no column for {listing(original.predictors)}. Head its labels so.")
+        if others := [name for name in original.predictors if name not in targets]:
+            record.note(f"{table.name} has no column for {listing(others)}, whose calibration stays as it was.")
         fingerprints = _fingerprints(predictions, record)
         cases = _distinct(_unseen_cases(scores.predictions(targets), original, record), fingerprints, record)
         folder = claim_folder(out, "calibrate")

@@ -17,7 +17,6 @@ from histomsi.analysis.input_subsets import WithLess, subsets_of
 from histomsi.cohort.labels import LabelCoding
 from histomsi.cohort.text import listing
 from histomsi.cohort.variables import ClinicalCoding, Encoded
-from histomsi.errors import InputError
 from histomsi.methods.method import Cohort, Weights, Workshop
 from histomsi.methods.model import Model, ModelCard, TargetCard
 from histomsi.methods.predictor import Panel
@@ -152,8 +151,6 @@ def _fit_final(study: Study, labels: pd.DataFrame, extracted: TrainingBags, fold
     coding = ClinicalCoding.fit(patients.table, recipe.use, names)
     encoded = coding.encode(patients.table, names)
     patients.record.note(*encoded.notes)
-    if not recipe.reads_images and not (np.ma.masked_invalid(encoded.values).std(axis=0) > 0).any():
-        raise InputError(f"All patients have the same {listing(coding.names)}. Name other columns with --use.")
     asked = study.bias if getattr(recipe, "ablation", 0) else []
     biases = training_columns.ablated_columns(patients, asked, labels.iloc[:, 0])
     cohort = Cohort(
@@ -171,6 +168,11 @@ def _fit_final(study: Study, labels: pd.DataFrame, extracted: TrainingBags, fold
     trainer = Trainer.of(recipe, cohort, Workshop(folder / CHECKPOINTS, study.run.compute, extracted.inputs), **splits)
     with progress("Fitting the final model", 1) as advance:
         panel, details = trainer.fit(folds.final.to_numpy(), study.plan.seed, advance, explain=True)
+    if undecided := [name for name, own in panel.predictors.items() if not own.calibrations[0].threshold]:
+        patients.record.note(
+            f"Too few patients of a class validated {listing(undecided)}, so its scores stay near the prevalence and "
+            "everyone is called positive. Add patients, or lower inner_folds with --set."
+        )
     return _Final(trainer, panel, details, coding, encoded, biases)
 
 

@@ -99,7 +99,7 @@ def _claim(out: str | Path, compares: bool, plan: FoldPlan) -> Path:
 def _own_changes(file: RecipeFile, files: Sequence[RecipeFile], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Among several recipes, a setting applies to those that have it. One that none has is refused by each."""
     others = {name for other in files for name in other.kind.model_fields} - set(file.kind.model_fields)
-    others |= {"depth"} if files[1:] and not file.kind.reads_images else set()
+    others |= {"depth", "field_um", "views"} if files[1:] and not file.kind.reads_images else set()
     return {name: value for name, value in changes.items() if name not in others}
 
 
@@ -144,6 +144,8 @@ def _shared_folds(study: Study, entries: Sequence[Entry], extracted: Sequence[Tr
         raise InputError(f"The recipes differ in their first target: {listing(primary)}. Name one with --target.")
     labels = pd.concat([entry.labels.iloc[:, 0] for entry in entries]).groupby(level=0).first()
     failed = {bag.patient for own in extracted for bag in own.bags if bag.regions and not bag.usable}
+    if entries[1:] and not all(entry.recipe.use for entry in entries):
+        failed |= set(study.patients.without_image) & set(labels.index)
     if failed and entries[1:]:
         study.run.record.note(
             f"Every recipe does without {counted(len(failed), 'patient')} that one of them can't use."

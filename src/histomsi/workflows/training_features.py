@@ -20,7 +20,7 @@ from histomsi.slides.extraction import Extractor
 from histomsi.slides.feature_files import Features, FeatureSource
 from histomsi.slides.fingerprints import tile_fingerprints
 from histomsi.slides.other_tools import is_other_tools
-from histomsi.slides.preprocessing import USUAL_FIELD_UM
+from histomsi.slides.preprocessing import USUAL_FIELD_UM, distance_from_usual
 from histomsi.slides.regions import Region
 from histomsi.slides.stain import Stains, typical_stains
 from histomsi.slides.tile_folders import ReadyCutTiles
@@ -40,7 +40,8 @@ def settings_of_inputs(regions: Sequence[Region], recipe: Recipe) -> dict[str, A
     if stated and None not in stated:
         fields = {field for own in stated for field in own or ()}
         usual = recipe.field_um if len(recipe.field_um) == 1 else [USUAL_FIELD_UM]
-        settings["field_um"] = sorted(fields & set(recipe.field_um) or fields or usual)
+        present = sorted(fields & set(recipe.field_um) or fields or usual, key=distance_from_usual)
+        settings["field_um"] = present[: None if recipe.takes_several_fields else 1]
     if regions and all(isinstance(region.source, FeatureSource) for region in regions):
         settings |= {"views": 0, "fill_holes": False, "stain_reference": "tcga"}
         made_by = Counter(

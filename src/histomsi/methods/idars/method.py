@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import expit
 
-from histomsi.methods.aggregation import RULES, Rule
-from histomsi.methods.bag_size import SizeEffect
+from histomsi.methods.aggregation import RULES
 from histomsi.methods.checkpoints import resumable_steps
 from histomsi.methods.details import IdarsDetails
 from histomsi.methods.idars.sampling import draw, rank, undersample
-from histomsi.methods.idars.scorer import IdarsScorer
+from histomsi.methods.idars.scorer import Aggregated, IdarsScorer, tile_probabilities
 from histomsi.methods.method import Cohort, Fitted, Job, Workshop, held_out_of_images, jackknife_factor
 from histomsi.methods.network_method import Member, NetworkMethod, require_finite_loss, standardisation
 from histomsi.methods.recipe import IdarsRecipe
@@ -43,30 +41,30 @@ class IdarsMethod(NetworkMethod):
     def fit(self, job: Job) -> Fitted:
         members = list(self._members(job))
         trained = [self._train(job, member) for member in members]
-        probabilities: dict[int, np.ndarray] = {}  # of the validation patients' tiles, by position in the job
-        for member, own in zip(members, trained, strict=True):
-            for position in member.validators[self._table.sizes[job.patients[member.validators]] > 0].tolist():
-                tiles = self._features(own.encoder, job.patients[position])
-                probabilities[position] = expit(tiles.rows @ own.weights + own.offset)[tiles.index.variants].mean(
-                    axis=1
-                )
-        labels = self._cohort.labels[job.patients[list(probabilities)], job.targets[0]]
-        wanted = self._recipe.aggregation
+        unseen = [own.validators[self._table.sizes[job.patients[own.validators]] > 0] for own in members]
+        probabilities = [
+            [tile_probabilities(self._features(own.encoder, p), own.weights, own.offset) for p in job.patients[places]]
+            for own, places in zip(trained, unseen, strict=True)
+        ]
+        positions, wanted = np.concatenate(unseen), self._recipe.aggregation
+        labels = self._cohort.labels[job.patients[positions], job.targets[0]]
         compared = RULES if job.explain or wanted == "best" else [wanted]
-        rules = {name: _aggregated(name, list(probabilities.values())) for name in compared}
-        rule = max(rules, key=lambda name: auroc(labels, rules[name][1])) if wanted == "best" else wanted
-        evidence = np.full((len(job.patients), 1), np.nan)
-        _, evidence[list(probabilities), 0], size_effect = rules[rule]
+        rules = {name: Aggregated.of(name, probabilities, labels) for name in compared}
+        rule = max(rules, key=lambda name: auroc(labels, rules[name].fair)) if wanted == "best" else wanted
+        evidence, chosen = np.full((len(job.patients), 1), np.nan), rules[rule]
+        evidence[positions, 0] = chosen.fair
         scorer = IdarsScorer(
             np.column_stack([own.weights for own in trained]),
             np.stack([own.offset for own in trained]),
             np.array(list(RULES).index(rule)),
+            chosen.centres,
+            chosen.spreads,
             jackknife=np.array(jackknife_factor(len(trained), job.splits[0].max() + 1)),
-            model_variance=np.array(trained[0].wobble * (len(trained) == 1)),
-            **vars(size_effect),
+            model_variance=np.array(trained[0].wobble / chosen.spreads[0] ** 2 * (len(trained) == 1)),
+            **vars(chosen.size_effect),
         )
         aurocs = {
-            str(name): (auroc_interval(labels, own[0]), auroc_interval(labels, own[1])) for name, own in rules.items()
+            str(name): (auroc_interval(labels, r.plain), auroc_interval(labels, r.fair)) for name, r in rules.items()
         }
         log = pd.concat([own.log.assign(member=number) for number, own in enumerate(trained)], ignore_index=True)
         details = IdarsDetails(log, [own.kept for own in trained], aurocs, rule, trained[0].top_tiles)
@@ -162,14 +160,3 @@ class IdarsMethod(NetworkMethod):
         probabilities = torch.cat([head(self._encoded(encoder, chunk)) for chunk in chunks]).sigmoid().cpu().numpy()
         owners = np.repeat(np.arange(len(patients)), [len(own) for own in own_rows])
         return np.bincount(owners, probabilities) / np.bincount(owners)
-
-
-def _aggregated(rule: Rule, probabilities: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, SizeEffect]:
-    """Each patient's score as the rule gives it, and less what the number of their tiles adds."""
-
-    def score(bags: list[tuple[int, np.ndarray]]) -> np.ndarray:
-        return RULES[rule](np.column_stack([probabilities[patient][rows] for patient, rows in bags]))[:, None]
-
-    size_effect = SizeEffect.measure(score, [len(own) for own in probabilities], targets=1)
-    scores = np.array([RULES[rule](own) for own in probabilities])
-    return scores, scores - [size_effect.drift_at(len(own))[0] for own in probabilities], size_effect

@@ -7,27 +7,38 @@ import numpy as np
 
 from histomsi.methods.bag_size import MOST_PATIENTS, SizeEffect
 from histomsi.methods.details import Embedding, XDeepDetails
-from histomsi.methods.linear import LinearMethod, LinearScorer
-from histomsi.methods.method import BOTH, CLINICAL, IMAGE, Cohort, Fitted, Job, Workshop, jackknife_factor
+from histomsi.methods.linear import LinearMethod, LinearScorer, separate_effects
+from histomsi.methods.method import (
+    BOTH,
+    CLINICAL,
+    FEWEST_PER_CLASS,
+    IMAGE,
+    Cohort,
+    Fitted,
+    Job,
+    Workshop,
+    fewest,
+    jackknife_factor,
+)
 from histomsi.methods.network_method import Member
 from histomsi.methods.recipe import XDeepRecipe
 from histomsi.methods.tile_features import TileFeatures
 from histomsi.methods.xdeep.ablation import dependence
-from histomsi.methods.xdeep.scorer import Judge, XDeepScorer, tiles_at_once
+from histomsi.methods.xdeep.scorer import Judge, XDeepScorer
 from histomsi.methods.xdeep.training import Trained, XDeepTraining
 
-MEASURED_TILES = 64
+MEASURED_TILES = 256
 MOST_EMBEDDED_PATIENTS = 600
 NETWORK_SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
 # The network gets a larger share only for a gain in separation that the inner folds can show.
 STANDARD_ERRORS_TO_GAIN = 0.75
-FEWEST_PER_CLASS = 2
 
 
 class XDeepMethod(XDeepTraining):
     def __init__(self, recipe: XDeepRecipe, cohort: Cohort, workshop: Workshop) -> None:
         super().__init__(recipe, cohort, workshop)
-        self._linear = LinearMethod(recipe, cohort, workshop) if recipe.with_linear else None
+        main_field = [replace(bag, regions=[replace(t, other_fields=[]) for t in bag.regions]) for bag in cohort.bags]
+        self._linear = LinearMethod(recipe, replace(cohort, bags=main_field), workshop) if recipe.with_linear else None
 
     def fit(self, job: Job) -> Fitted:
         recipe = self._recipe
@@ -45,7 +56,7 @@ class XDeepMethod(XDeepTraining):
         size_effect = self._size_effect(job, members, trained)
         for position, size in enumerate(self._table.sizes[job.patients].tolist()):
             if size:
-                held_out[position, :, :CLINICAL] -= size_effect.drift_at(tiles_at_once(recipe, size))[:, None]
+                held_out[position, :, :CLINICAL] -= size_effect.drift_at(size)[:, None]
 
         heads, mix, shares = self._blend(job, held_out)
         jackknife = np.array(jackknife_factor(len(members), job.splits[0].max() + 1))
@@ -72,35 +83,38 @@ class XDeepMethod(XDeepTraining):
         return evidence
 
     def _size_effect(self, job: Job, members: list[Member], trained: list[Trained]) -> SizeEffect:
-        unseen = []
+        bags, judges, patients = [], [], []
         for member, own in zip(members, trained, strict=True):
-            patients = np.random.default_rng(0).permutation(job.patients[member.validators])
-            for patient in patients[self._table.sizes[patients] > 1][: 2 * MOST_PATIENTS // len(members)].tolist():
-                tiles = self._features(own.encoder, patient, MEASURED_TILES)
-                unseen.append((own.judge, tiles.plain, tiles.index.fields))
+            unseen = np.random.default_rng(0).permutation(job.patients[member.validators])
+            for patient in unseen[self._table.sizes[unseen] > 1][: 2 * MOST_PATIENTS // len(members)].tolist():
+                # Past two draws' worth of tiles, only the mix of fields can still change.
+                most = MEASURED_TILES if self._recipe.field_um[1:] else 2 * self._recipe.draw_tiles
+                tiles = self._features(own.encoder, patient, most)
+                bags.append(tiles[np.argsort(tiles.index.fields, kind="stable")])
+                judges.append(own.judge)
+                patients.append(patient)
 
-        def score(bags: list[tuple[int, np.ndarray]]) -> np.ndarray:
-            scores = np.empty((len(bags), len(job.targets)))
+        def score(drawn: list[tuple[int, np.ndarray]]) -> np.ndarray:
+            scores = np.empty((len(drawn), len(job.targets)))
             for judge in (own.judge for own in trained):
-                places = [place for place, (patient, _) in enumerate(bags) if unseen[patient][0] is judge]
-                draws = [tuple(column[bags[place][1]] for column in unseen[bags[place][0]][1:]) for place in places]
-                if draws:
-                    scores[places] = judge.score_draws(draws)
+                if parts := {place: bags[bag][rows] for place, (bag, rows) in enumerate(drawn) if judges[bag] is judge}:
+                    scores[list(parts)] = judge.score_once(list(parts.values()))
             return scores
 
-        return SizeEffect.measure(score, [len(fields) for _, _, fields in unseen], len(job.targets))
+        labels = self._cohort.labels[patients, job.targets[0]]
+        return SizeEffect.measure(score, [len(tiles) for tiles in bags], labels, len(job.targets))
 
     def _blend(self, job: Job, held_out: np.ndarray) -> tuple[list[LinearScorer], np.ndarray, dict[str, float]]:
         """Fit the linear heads, and mix their evidence into `held_out`."""
         mix = np.stack([np.ones(len(job.targets)), np.zeros(len(job.targets))])
-        heads, shares = [], {}
+        heads, shares, categories = [], {}, self._cohort.categories[job.patients]
         for task, target in enumerate(job.targets) if self._linear else ():
             assert self._linear
             fitted = self._linear.fit(replace(job, targets=[target], advance=lambda done: None))
             assert isinstance(fitted.scorer, LinearScorer)
             both = np.stack([held_out[:, task], fitted.held_out[:, 0]])
             labels = self._cohort.labels[job.patients, target]
-            shares[self._cohort.targets[target]], mix[:, task] = _best_mix(both[..., IMAGE], labels)
+            shares[self._cohort.targets[target]], mix[:, task] = _best_mix(both[..., IMAGE], labels, categories)
             held_out[:, task] = np.tensordot(mix[:, task], both, 1)
             heads.append(fitted.scorer)
         return heads, mix, shares
@@ -129,14 +143,15 @@ class XDeepMethod(XDeepTraining):
         return replace(details, patients=patients, before=embedding(before), after=embedding(after))
 
 
-def _best_mix(evidence: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
+def _best_mix(evidence: np.ndarray, labels: np.ndarray, categories: np.ndarray) -> tuple[float, np.ndarray]:
     """The network's share, and the factors that give it, from the network's and the linear head's held-out evidence."""
     known = ~np.isnan(evidence.sum(axis=0) + labels)
     evidence, labels = evidence[:, known], labels[known]
-    if (fewest := min(labels.sum(), (1 - labels).sum())) < FEWEST_PER_CLASS:
+    if fewest(labels) < FEWEST_PER_CLASS:
         return 0, np.array([0, 1])
     factors = np.column_stack([NETWORK_SHARES, 1 - NETWORK_SHARES]) / (evidence.std(axis=1) + 1e-9)
     mixed = factors @ evidence
-    separation = (mixed[:, labels == 1].mean(axis=1) - mixed[:, labels == 0].mean(axis=1)) / (mixed.std(axis=1) + 1e-9)
-    best = int(np.argmax(separation - NETWORK_SHARES * STANDARD_ERRORS_TO_GAIN / fewest**0.5))
+    # Within the biases' categories, or the part that kept more of a shortcut would win.
+    separation = separate_effects(mixed.T, labels, categories[known])[0] / (mixed.std(axis=1) + 1e-9)
+    best = int(np.argmax(separation - NETWORK_SHARES * STANDARD_ERRORS_TO_GAIN / fewest(labels) ** 0.5))
     return float(NETWORK_SHARES[best]), factors[best]

@@ -1,7 +1,7 @@
 """Drawing training bags so that only what the tiles and variables show can tell the classes apart.
 
 Patients come in pairs, one of each class of the primary task, and every patient of a class is as likely. A pair's
-bags have the same number of tiles and lack the same inputs, so neither can be learned.
+bags have the same number of tiles at each field, and lack the same inputs, so none of that can be learned.
 """
 
 from collections.abc import Sequence
@@ -35,11 +35,13 @@ class BagSampler:
         indices: Sequence[TileIndex],
         patients: np.ndarray,
         targets: list[int],
+        matched: float = 0,
     ) -> None:
         self._recipe, self._cohort, self._indices, self._patients = recipe, cohort, indices, patients
         self._labels = cohort.labels[:, targets]
         self._bag_tiles = recipe.bag_tiles if recipe.attention else 1
-        self._sizes = np.array([min(len(index), self._bag_tiles) for index in indices])
+        self._fields = np.array(recipe.field_um, np.float32)
+        self._counts = np.array([(index.fields[:, None] == self._fields).sum(axis=0) for index in indices])
         self._copies = 2 if recipe.ablate_patient else 1
         primary = self._labels[patients, 0]
         # Those with only a secondary label stand in for either class, as often as they occur.
@@ -47,6 +49,7 @@ class BagSampler:
         self._chances = [
             unlabelled + (primary == side) / np.sum(primary == side) * (1 - unlabelled.sum()) for side in (0, 1)
         ]
+        self._matched = matched if cohort.biases else 0
         self._weights = self._class_weights()
 
     def draw(self, rng: np.random.Generator) -> Batch:
@@ -59,18 +62,37 @@ class BagSampler:
             withheld |= chances[:, :1] < recipe.input_dropout
             sizes = sizes * (chances[:, 0] < 1 - recipe.input_dropout)
             clinical = np.where((withheld | np.isnan(clinical).any(axis=1))[:, None], np.nan, clinical)
+        tiles = []
+        for pair, size in zip(pairs.tolist(), sizes.tolist(), strict=True):
+            # Each field is as likely to come next, while both patients still have tiles of it.
+            available = self._counts[pair].min(axis=0).clip(max=size)
+            turns = [
+                np.cumsum(rng.exponential(size=count)) if recipe.stochastic else np.arange(count) for count in available
+            ]
+            wanted = np.repeat(self._fields, available)[np.argsort(np.concatenate(turns), kind="stable")[:size]]
+            tiles += [self._tiles(patient, wanted, rng) for patient in pair for _ in range(self._copies)]
         patients, sizes = np.repeat(pairs.ravel(), self._copies), np.repeat(sizes, 2 * self._copies)
-        tiles = [
-            self._indices[patient].shuffled(rng if recipe.stochastic else np.random.default_rng(0))[:size]
-            for patient, size in zip(patients.tolist(), sizes.tolist(), strict=True)
-        ]
         classes = np.nan_to_num(self._labels[patients]).astype(int)
         weights = self._weights[sizes[:, None], np.arange(classes.shape[1]), classes]
         return Batch(patients, tiles, np.repeat(clinical.reshape(2 * len(pairs), -1), self._copies, axis=0), weights)
 
     def _pairs(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         pairs = np.column_stack([rng.choice(self._patients, count, p=chances) for chances in self._chances])
-        return pairs, self._sizes[pairs].min(axis=1)
+        biases = list(self._cohort.biases.values())
+        for pair in (pairs[row] for row in np.flatnonzero(rng.random(count) < self._matched)):
+            # Either may be the one who stays, so that a category of mostly one class is still seen.
+            codes, stays = biases[rng.integers(len(biases))], rng.integers(2)
+            chances = self._chances[1 - stays] * (codes[self._patients] == codes[pair[stays]])
+            if chances.any():
+                pair[1 - stays] = rng.choice(self._patients, p=chances / chances.sum())
+        return pairs, self._counts[pairs].min(axis=1).sum(axis=1).clip(max=self._bag_tiles)
+
+    def _tiles(self, patient: int, fields: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A different tile for each of these fields."""
+        index = self._indices[patient]
+        order = (rng if self._recipe.stochastic else np.random.default_rng(0)).permutation(len(index))
+        own = [order[index.fields[order] == field][: np.sum(fields == field)] for field in set(fields.tolist())]
+        return np.concatenate([order[:0], *own])
 
     def _class_weights(self) -> np.ndarray:
         """By bag size, task and class. They balance the other tasks at each size, as the pairs do the primary one."""

@@ -23,9 +23,10 @@ TILES_AT_ONCE = 1024
 
 
 def new_network(recipe: XDeepRecipe, features: int, clinical: int, tasks: int) -> XDeep:
-    sizes = recipe.width, recipe.heads, recipe.layers, len(recipe.field_um), recipe.dropout
+    queries, dropout = len(recipe.field_um) if recipe.magnification else 1, recipe.dropout or 0
+    sizes = recipe.width, recipe.heads, recipe.layers, queries, dropout
     transformer = PatientTransformer(*sizes) if recipe.attention else None
-    return XDeep(features, clinical, tasks, recipe.width, recipe.dropout, recipe.feature_dropout, transformer)
+    return XDeep(features, clinical, tasks, recipe.width, dropout, recipe.feature_dropout, transformer)
 
 
 def padded(recipe: XDeepRecipe, fields: Sequence[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -33,8 +34,7 @@ def padded(recipe: XDeepRecipe, fields: Sequence[np.ndarray]) -> tuple[torch.Ten
     sizes = np.array([len(own) for own in fields])
     padding = np.arange(sizes.max()) >= sizes[:, None]
     magnifications = np.zeros(padding.shape, int)
-    if recipe.magnification:
-        magnifications[~padding] = np.abs(np.concatenate(fields)[:, None] - recipe.field_um).argmin(axis=1)
+    magnifications[~padding] = np.abs(np.concatenate(fields)[:, None] - recipe.field_um).argmin(axis=1)
     return torch.from_numpy(magnifications), torch.from_numpy(padding)
 
 
@@ -69,26 +69,21 @@ class Judge:
         ]
         return torch.cat(parts, dim=1).numpy()
 
-    def draws(self, tiles: TileFeatures) -> list[tuple[np.ndarray, np.ndarray]]:
+    def draws(self, tiles: TileFeatures, count: int | None = None) -> list[tuple[np.ndarray, np.ndarray]]:
         recipe, index, rng = self.recipe, tiles.index, np.random.default_rng(0)
         if not recipe.attention:
             chosen = index.shuffled(rng)[:MOST_VOTES, None]
         else:
             are_alike = index.variants.shape[1] == 1 and (len(index) <= recipe.draw_tiles or not recipe.stochastic)
-            orders = (
-                index.shuffled(rng if recipe.stochastic else np.random.default_rng(0)) for _ in range(recipe.draws)
-            )
-            chosen = np.stack([order[: recipe.draw_tiles] for order in orders])[: 1 if are_alike else None]
+            seeds = range(1 if are_alike else count or recipe.draws)
+            orders = (index.shuffled(np.random.default_rng(seed * recipe.stochastic)) for seed in seeds)
+            chosen = np.stack([order[: recipe.draw_tiles] for order in orders])
         return [(tiles.rows[index.any_variant(draw, rng)], index.fields[draw]) for draw in chosen]
 
-    def score_draws(self, draws: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-        """The image's evidence if each of these bags, which are of one size, were all of a patient's tiles."""
-        if self.recipe.attention:
-            return self.pooled(self.logits(self.features(draws)).transpose(1, 0, 2))
-        alone = [tile for rows, fields in draws for tile in zip(rows[:, None], fields[:, None], strict=True)]
-        return self.pooled(
-            self.logits(self.features(alone)).reshape(len(draws), -1, self.network.tasks).transpose(1, 0, 2)
-        )
+    def score_once(self, bags: Sequence[TileFeatures]) -> np.ndarray:
+        """The image's evidence from one draw of each of these bags, which are of one size."""
+        draws = [draw for tiles in bags for draw in self.draws(tiles, 1)]
+        return self.pooled(self.logits(self.features(draws)).reshape(len(bags), -1, self.network.tasks).swapaxes(0, 1))
 
     def pooled(self, logits: np.ndarray) -> np.ndarray:
         rule = self.recipe.aggregation
@@ -117,14 +112,14 @@ class XDeepScorer:
             draws = self.judges[0].draws(tiles)
             logits = [judge.logits(judge.features(draws), clinical) for judge in self.judges]
             members = np.stack([judge.pooled(own) for judge, own in zip(self.judges, logits, strict=True)])
-            members = members - self.size_effect.drift_at(tiles_at_once(self.recipe, len(tiles)))
-            sampling = self.size_effect.variance_at(len(tiles))
+            members = members - self.size_effect.drift_at(len(tiles))
+            sampling = self.size_effect.variance_at(len(tiles), self.recipe.draw_tiles)
             if self.recipe.attention and self.recipe.aggregation == "mean" and len(draws) > 1:
                 sampling = sampling + np.mean(logits, axis=0).var(axis=0, ddof=1) / len(draws)
         value = self.mix[0] * members.mean(axis=0)
         spread = self.mix[0] * np.sqrt(self.jackknife * members.var(axis=0) + self.model_variance + sampling)
         for task, head in enumerate(self.linear):
-            evidence = head.score_bag(tiles, clinical)[:, 0]
+            evidence = head.score_bag(tiles and tiles[tiles.index.at_main_field], clinical)[:, 0]
             value[:, task] += self.mix[1, task] * evidence.value
             # Both saw the same tiles and patients, so their errors are taken to add up.
             spread[:, task] += self.mix[1, task] * np.sqrt(evidence.variance)
@@ -134,9 +129,10 @@ class XDeepScorer:
         alone = list(zip(tiles.plain[:, None], tiles.index.fields[:, None], strict=True))
         logits = np.mean([judge.logits(judge.features(alone))[:, 0] for judge in self.judges], axis=0)
         value = self.mix[0] * (logits if self.recipe.aggregation == "mean" else expit(logits))
-        return (
-            value + self.mix[1] * np.hstack([head.score_tiles(tiles) for head in self.linear]) if self.linear else value
-        )
+        for task, head in enumerate(self.linear):
+            own, is_main = head.score_tiles(tiles)[:, 0], tiles.index.at_main_field
+            value[:, task] += self.mix[1, task] * np.where(is_main, own, own[is_main].mean())
+        return value
 
     def arrays(self) -> Weights:
         arrays = {"jackknife": self.jackknife, "model_variance": self.model_variance, "mix": self.mix}
@@ -154,10 +150,6 @@ class XDeepScorer:
         linear = [LinearScorer.from_arrays(recipe, own) for own in stored.numbered("linear")]
         size_effect = SizeEffect(**stored.under("size."))
         return cls(recipe, judges, size_effect, arrays["jackknife"], arrays["model_variance"], linear, mix)
-
-
-def tiles_at_once(recipe: XDeepRecipe, available: int) -> int:
-    return min(available, recipe.draw_tiles if recipe.attention else MOST_VOTES)
 
 
 def network_arrays(network: XDeep) -> dict[str, np.ndarray]:

@@ -43,7 +43,9 @@ class XDeepTraining(NetworkMethod):
         torch.manual_seed(member.seed)
         encoder = self._encoder()
         network = self._new_network(encoder, patients, len(job.targets), member.seed)
-        sampler = BagSampler(recipe, self._cohort, self._table.indices, patients, job.targets)
+        sampler = BagSampler(
+            recipe, self._cohort, self._table.indices, patients, job.targets, recipe.matched_pairs * (ablation > 0)
+        )
         biases = {**self._cohort.biases, **({PATIENT: np.arange(len(labels))} if recipe.ablate_patient else {})}
         is_control = (labels[:, 0] == 0) & np.isin(np.arange(len(labels)), patients)
         adversaries = Adversaries({name: np.where(is_control, own, -1) for name, own in biases.items()}, recipe.width)
@@ -95,8 +97,8 @@ class XDeepTraining(NetworkMethod):
         network.tile_scale.mean, network.tile_scale.scale = standardisation(sample)
         is_indicator = np.isin(clinical.filled(0), (0, 1)).all(axis=0)
         spread = np.where(is_indicator, 0.5, clinical.std(axis=0).filled(0))
-        network.clinical_scale.mean = self._tensor(clinical.mean(axis=0).filled(np.nan)).float()
-        network.clinical_scale.scale = self._tensor(np.where(spread > 0, spread, 1)).float()
+        network.clinical_scale.mean = self._tensor(clinical.mean(axis=0).filled(np.nan).astype(np.float32))
+        network.clinical_scale.scale = self._tensor(np.where(spread > 0, spread, 1).astype(np.float32))
         return network
 
     def _patient_features(
