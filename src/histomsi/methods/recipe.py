@@ -9,6 +9,8 @@ from histomsi.settings import AsList
 from histomsi.slides.augment import moves_grid
 from histomsi.slides.preprocessing import Preprocessing
 
+SMALL_BAG = 8
+
 Depth = Literal["frozen", "tuned", "full"]
 Names = Annotated[tuple[str, ...], AsList]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -116,7 +118,7 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
     dropout: Share | None = None  # follows the cohort unless it is set
     feature_dropout: Share = 0
     input_dropout: Share = 0.15  # of the image and of each clinical variable
-    bag_tiles: int = Field(8, ge=1, le=512)  # n in training
+    bag_tiles: int = Field(8, ge=0, le=512)  # n in training; 0 suits it, and the batch with it, to the cohort's bags
     draw_tiles: int = Field(40, ge=1, le=2048)  # n in prediction
     draws: int = Field(4, ge=1, le=256)  # m
     aggregation: Rule = "mean"  # of the draws, or of the tiles without attention
@@ -146,7 +148,11 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
             # About a unit for every four patients.
             width = min(max(2 ** (patients // 4).bit_length(), 32), 256 if self.depth == "frozen" else 1024)
             sizes["width"] = max(width - width % self.heads, self.heads)
-            steps = max(round(self.epochs * patients * self.bag_tiles / self.batch_tiles), self.min_steps, 1)
+            steps = max(round(self.epochs * patients * (self.bag_tiles or SMALL_BAG) / self.batch_tiles), self.min_steps, 1)
+        if not self.bag_tiles:
+            # A rare kind of tile is learned far sooner from bags that mostly have one.
+            times = min(max(tiles // patients // SMALL_BAG, 1), 4)
+            sizes |= {"bag_tiles": times * SMALL_BAG, "batch_tiles": times * self.batch_tiles}
         return self.model_copy(update=sizes | {"steps": self.steps or steps})
 
 
