@@ -75,9 +75,8 @@ class Model(Panel):
         words = [f"m-{digest(fitted)[:12]}", recipe.stain, "+".join(recipe.keep)]
         return " ".join(words + [recipe.filter] * (recipe.filter != STARTER))
 
-    def tissue_model(self) -> TissueModel:
-        name = self.card.recipe.filter
-        return own_tissue_model(name, self.own_filter) if self.own_filter else find_tissue_model(name)
+    def carried_filter(self) -> TissueModel | None:
+        return own_tissue_model(self.card.recipe.filter, self.own_filter) if self.own_filter else None
 
     def network(self) -> Network:
         if isinstance(self.card.recipe, PublishedRecipe):

@@ -148,7 +148,9 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
             # About a unit for every four patients.
             width = min(max(2 ** (patients // 4).bit_length(), 32), 256 if self.depth == "frozen" else 1024)
             sizes["width"] = max(width - width % self.heads, self.heads)
-            steps = max(round(self.epochs * patients * (self.bag_tiles or SMALL_BAG) / self.batch_tiles), self.min_steps, 1)
+            steps = max(
+                round(self.epochs * patients * (self.bag_tiles or SMALL_BAG) / self.batch_tiles), self.min_steps, 1
+            )
         if not self.bag_tiles:
             # A rare kind of tile is learned far sooner from bags that mostly have one.
             times = min(max(tiles // patients // SMALL_BAG, 1), 4)

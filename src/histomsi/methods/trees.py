@@ -139,6 +139,9 @@ def _early_stop(aurocs: np.ndarray, patience: int) -> int:
 
 
 def _blob(model: catboost.CatBoost) -> np.ndarray:
+    notes = model.get_metadata()
+    for key in list(notes):  # they describe the machine and the day
+        del notes[key]
     with tempfile.TemporaryDirectory() as folder:
         model.save_model(str(path := Path(folder) / "model"))
         return np.fromfile(path, np.uint8)

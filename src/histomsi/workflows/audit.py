@@ -87,6 +87,7 @@ def audit(
         folder = claim_folder(out, "audit")
         run = SlideRun(inputs, folder, slide_options(options), record)
         recipe = validated(LinearRecipe, settings_of_inputs(run.regions, recipe) | asked)
+        run.carried_filter = loaded.carried_filter() if loaded and not options.get("filter") else None
         patients = Patients.join(run.regions, clinical, options, record)
         labels, _ = labelled_patients(patients, several(target))
         biases = audited_columns(patients, several(bias), labels.index.tolist())

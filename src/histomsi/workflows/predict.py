@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,7 @@ from histomsi.methods.model import Model
 from histomsi.methods.recipe import PublishedRecipe
 from histomsi.methods.recognition import REMEMBERED_TILES
 from histomsi.methods.tile_features import TileFeatures
+from histomsi.networks.tissue_models import find_tissue_model
 from histomsi.progress import progress
 from histomsi.reports.geojson import geojson_path, is_others_geojson, scan_geojson_paths, write_scan_geojsons
 from histomsi.reports.prediction import PredictionAccount, write_prediction_report
@@ -145,11 +146,9 @@ def model_features(model: Model, run: SlideRun) -> tuple[list[RegionTiles], Extr
         model.familiar.require_familiar(Bag("", [tiles]).features())
 
     recipe = model.card.recipe
-    extractor = run.extractor(
-        recipe, network=model.network, tissue_model=model.tissue_model() if model.own_filter else None,
-        score_shift=model.score_shift, fp32=model.card.fp32_only, scoring=True,
-        views=recipe.scoring_views,
-    )  # fmt: skip
+    run.carried_filter = model.carried_filter()
+    settings: dict[str, Any] = {"fp32": model.card.fp32_only, "scoring": True, "views": recipe.scoring_views}
+    extractor = run.extractor(recipe, network=model.network, score_shift=model.score_shift, **settings)
     return run.work(extractor, [select, embed], run.regions) if recipe.reads_images else [], extractor
 
 
@@ -192,7 +191,10 @@ def _departures(trained: Model, used: Model, results: list[RegionTiles]) -> Iter
     if recipe.keep != own.keep and any(tiles.layout.geometry for tiles in results):
         yield f"The model was trained on {', '.join(own.keep)} tiles. Other tissue is scored as if it were that."
     is_filtered = recipe.filters and any(tiles.tissue is not None for tiles in results)
-    if is_filtered and trained.card.tissue_filter not in {None, used.tissue_model().identity}:
+    if is_filtered and trained.card.tissue_filter not in {
+        None,
+        (used.carried_filter() or find_tissue_model(recipe.filter)).identity,
+    }:
         yield "This model was trained with another tissue filter. Check its calibration on your own cases."
     present = {part.layout.field_um for tiles in results if not tiles.error for part in tiles.all_fields}
     if present and (lacking := [f"{field:g}" for field in recipe.field_um if field not in present]):

@@ -71,6 +71,7 @@ class SlideRun:
         self.compute = Compute(options.get("precision", "auto"), options.get("device", "auto"), options.get("workers"))
         self.reading = _reading(options)
         self.record = record
+        self.carried_filter: TissueModel | None = None  # by the run's model, in place of the file that it names
         if isinstance(inputs, Mapping):
             self.regions = [Region(str(name), None, FeatureSource.of_array(bag)) for name, bag in inputs.items()]
         else:
@@ -90,7 +91,6 @@ class SlideRun:
         preprocessing: Preprocessing,
         *,
         network: Callable[[], Network] | None = None,
-        tissue_model: TissueModel | None = None,
         score_shift: ScoreShift | None = None,
         fp32: bool = False,
         **settings: Any,
@@ -101,7 +101,7 @@ class SlideRun:
             return self._noted(open_runner(chosen, compute, score_shift))
 
         def tissue_filter() -> TissueFilter:
-            model = tissue_model or find_tissue_model(preprocessing.filter)
+            model = self.carried_filter or find_tissue_model(preprocessing.filter)
             if not set(preprocessing.keep) & set(model.classes):
                 raise InputError(
                     f"The tissue filter knows only {', '.join(model.classes)}. Choose among them with --keep."
