@@ -84,10 +84,7 @@ def test_kinds_of_core():
         **dict.fromkeys(["Control", "ctrl2", "CTRL-001", "liver", "Tonsil 2", "MSI control", "cell line"], control),
         **dict.fromkeys(["12", "12-T", "12 (tumour)", "12T2"], Entry("tumour", "12")),
         **dict.fromkeys(["normal", "Normal mucosa"], Entry("normal")),
-        **{
-            name: Entry("tumour", name)
-            for name in ["N12", "LUNG-0042", "NA", "TCGA-AA-3837", "B12 (2019)", "NAT-12345"]
-        },
+        **{name: Entry("tumour", name) for name in ["N12", "LUNG-0042", "TCGA-AA-3837", "B12 (2019)", "NAT-12345"]},
         "?": Entry("unknown"),
         "x": None,
     }

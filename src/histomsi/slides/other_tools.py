@@ -130,7 +130,7 @@ def _describe_stamp(file: Any, path: Path) -> Description:
     # The first layout counts pixels, of tiles that STAMP itself takes to be 256 µm wide.
     if "extractor" in attrs and "coords" in file and not (file["coords"][()] % STAMP_PX).any():
         return Description(name, STAMP_UM, STAMP_UM / STAMP_PX)
-    return Description(name)
+    return Description(f"{name}+unknown-scale")
 
 
 def _size(pixels: Any, usual: int) -> str:

@@ -77,7 +77,13 @@ def train(
         _shared_folds(study, entries, [])
     with record.stage("features"):
         extracted = [TrainingBags.extract(run, patients, entry.labels.index, entry.recipe) for entry in entries]
-        shared = _shared_folds(study, entries, extracted)
+        try:
+            shared = _shared_folds(study, entries, extracted)
+        except InputError as error:
+            if not (failed := [tiles for own in extracted for bag in own.bags for tiles in bag.regions if tiles.error]):
+                raise
+            example = f"{failed[0].region.name}: {failed[0].error}"
+            raise InputError(f"{error} {counted(len(failed), 'input')} couldn't be used, such as {example}") from error
     if len(entries) > 1:
         return compare(study, entries, extracted, shared, folder)
     training = fit_entry(study, entries[0], extracted[0], shared, folder)

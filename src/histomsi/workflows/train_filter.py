@@ -36,7 +36,7 @@ from histomsi.workflows.training_features import depth_steps
 
 NCT_MPP = 0.5
 HELD_OUT_SHARE = 0.2
-FEWEST_TILES = 2
+FEWEST_TILES, FEW_TILES = 2, 50
 SAME_SOURCE = (
     "The test tiles were drawn at random from the training folders, so they share slides with the training tiles and "
     "the figures are flattered. Give other patients' tiles with --test."
@@ -83,6 +83,8 @@ def train_filter(
     with record.stage("features"):
         bags = _bags(run, recipe, learned, "") + _bags(run, recipe, tested, "test ")
     training_tiles, test_tiles = _split(bags, len(classes), seed, record)
+    if scarce := [name for name, own in zip(classes, training_tiles, strict=True) if len(own) < FEW_TILES]:
+        record.note(f"With under {FEW_TILES} tiles of {listing(scarce)}, the starter filter is likely to do better.")
     with record.stage("fit"), progress("Training", 1) as advance:
         from histomsi.methods.tissue_training import TissueTraining  # PyTorch is slow to import
 

@@ -7,7 +7,7 @@ import numpy as np
 from histomsi.slides.tma.alignment import OUTSIDE, Alignment
 from histomsi.slides.tma.detection import SOLID
 from histomsi.slides.tma.grid import CoreGrid
-from histomsi.slides.tma.map_cells import BLANK_OR_ID, Entry
+from histomsi.slides.tma.map_cells import Entry
 from histomsi.slides.tma.maps import TmaMap, letters
 from histomsi.slides.tma.overview import Overview
 
@@ -55,10 +55,9 @@ def mapped_cores(grid: CoreGrid, overview: Overview, sheet: TmaMap, alignment: A
     is_core = (alignment.positions != OUTSIDE) & (grid.spots.fills >= LEAST_FILL)
     is_joined = is_core & grid.placed
     found = {int(alignment.positions[at]): int(at) for at in np.flatnonzero(is_joined)}
-    seen = {sheet.flat[position] for position in found if grid.spots.fills[found[position]] >= SOLID}
     cores = []
     for position, entry in enumerate(sheet.flat):
-        if entry and (entry.patient not in BLANK_OR_ID or entry in seen):
+        if entry:
             cell = divmod(position, sheet.filled.shape[1])
             cores.append(
                 _core(grid, overview, sheet.core_name(*cell), cell, found.get(position), places[position], entry)

@@ -10,8 +10,8 @@ from histomsi.cohort.text import is_missing, plain, value_key, value_keys, words
 Kind = Literal["tumour", "normal", "control", "unknown"]
 
 _BLANK = value_keys(", -, --, ---, x, xx, xxx, empty, blank, none, null, nan, gap, space, spacer, no core, vacant")
-# R and spreadsheets fill gaps with these, and they are also fine ids.
-BLANK_OR_ID = {"NA", "0"}
+# R and spreadsheets fill gaps with these. Were one an id, its core would be refused for lying where the map has none.
+_FILLERS = {"n/a", "#n/a", "<na>", "na", "0", "0.0"}
 _CONTROL = set(
     """control controls ctrl ctl marker orientation landmark ink dye liver tonsil placenta kidney spleen testis
     appendix muscle skin lung brain pancreas prostate thyroid cellline""".split()  # noqa: SIM905
@@ -44,7 +44,7 @@ def kind_of(description: str) -> Kind | None:
 
 
 def is_blank(cell: str) -> bool:
-    return value_key(cell) in _BLANK or plain(cell) in {"n/a", "#n/a", "<na>"}
+    return value_key(cell) in _BLANK or plain(cell) in _FILLERS
 
 
 def read_cells(cells: Collection[str]) -> dict[str, Entry | None]:
@@ -69,7 +69,7 @@ def read_cells(cells: Collection[str]) -> dict[str, Entry | None]:
 def _entry(cell: str) -> Entry | None:
     if is_blank(cell):
         return None
-    if is_missing(cell) and cell not in BLANK_OR_ID:
+    if is_missing(cell):
         return Entry("unknown")
     marked = [found.groups() for pattern in (_BRACKETED, _MARK_AFTER) if (found := pattern.fullmatch(cell))]
     marked += [found.groups()[::-1]] if (found := _MARK_BEFORE.fullmatch(cell)) else []

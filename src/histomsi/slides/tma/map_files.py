@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pandas as pd
 from histomsi.cohort.grids import HEADER_WITHIN_ROWS, Grid, Row, read_grids
 from histomsi.cohort.headers import patient_headers, slide_headers
 from histomsi.cohort.layout import table_in
+from histomsi.cohort.numbers import is_number
 from histomsi.cohort.tables import TableSource, path_and_sheet, read_table, without_formula_guards
 from histomsi.cohort.text import header_key, is_missing, listing, without_asides
 from histomsi.errors import InputError
@@ -158,7 +160,8 @@ def _drawn(grid: Grid) -> TmaMap:
     header = next((at for at in range(min(len(rows) - 1, HEADER_WITHIN_ROWS)) if _is_header(rows, at)), None)
     above = None if header is None else rows[header]
     rows = rows if header is None else [row for row in rows[header + 1 :] if above and row[1] != above[1]]
-    rows = [row for row in rows if not _is_remark(row[1])]
+    shapes = {_shape(cell) for _, cells in rows if sum(map(bool, cells)) > 2 for cell in cells}
+    rows = [row for row in rows if not _is_remark(row[1], shapes)]
     if above and not above[1][0]:  # a lone word among the rows' labels
         rows = [(line, cells) for line, cells in rows if any(cells[1:]) or split_label(cells[0])]
     rows = _without_plain_title(rows)
@@ -182,6 +185,13 @@ def _drawn(grid: Grid) -> TmaMap:
         side, body.ravel().tolist(), not split_label(cells[0, 0]) and bool(above)
     )
     top, body = (cells[0, 1:], body) if has_side else (cells[0], cells[1:])
+    if has_side and body.shape[1] > 1 and body[:, -1].tolist() == side:  # the rows are labelled at both ends
+        top, body = top[:-1], body[:, :-1]
+    if has_side != bool(above) and _are_numbers(side if has_side else top) and _are_numbers(body.ravel()):
+        raise InputError(
+            f"The numbers in the first {'column' if has_side else 'row'} of {grid.name} could be labels or patients. "
+            "Give both its rows and its columns labels, and leave the corner empty."
+        )
     entries = read_cells(set(body.ravel()))
     row_labels, column_labels = ([(split_label(cell) or ("", ""))[1] for cell in edge] for edge in (side, top))
     return TmaMap(grid.name, [[entries[cell] for cell in row] for row in body], row_labels * has_side, column_labels)
@@ -201,7 +211,9 @@ def _is_header(rows: list[Row], at: int) -> bool:
         return False
     first = min(next(column for column, cell in enumerate(row) if cell) for row in [cells, *below])
     side = [row[first] for row in below if any(row[first + 1 :]) and not _is_remark(row)]
-    if not split_label(cells[first]) and counts_up(cells[first + 1 :]) and counts_up(side):
+    if not split_label(cells[first]) and all(
+        counts_up(line, from_anywhere=True) for line in (cells[first + 1 :], side)
+    ):
         return True
     others = [cell for row in below for cell in row]
     return any(_are_labels(cells[start:], others, False) for start in (first, first + 1)[: 1 + (not cells[first])])
@@ -209,7 +221,7 @@ def _is_header(rows: list[Row], at: int) -> bool:
 
 def _are_labels(cells: list[str], others: list[str], has_labelled_corner: bool) -> bool:
     """Patients too may be numbered from 1, but then the other cells count on from there."""
-    if not counts_up(cells):
+    if not counts_up(cells, from_anywhere=has_labelled_corner):
         return False
     labels = [label for cell in cells if (label := split_label(cell))]
     highest = max(count_of(count) for _, count in labels)
@@ -218,9 +230,21 @@ def _are_labels(cells: list[str], others: list[str], has_labelled_corner: bool) 
     return has_labelled_corner or not counts_on
 
 
-def _is_remark(cells: list[str]) -> bool:
-    """A title, the name of a block, or a footnote."""
+def _are_numbers(cells: Iterable[str]) -> bool:
+    filled = [is_number(cell) for cell in cells if not is_blank(cell)]
+    return 2 * sum(filled) > len(filled)
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"\d+", "0", re.sub(r"\b[^\W\d]\b", "a", cell))
+
+
+def _is_remark(cells: list[str], id_shapes: Collection[str] = ()) -> bool:
+    """A title, the name of a block, or a footnote. A last row may hold just one core."""
     filled = [cell for cell in cells if cell]
+    is_marker = kind_of(filled[0]) == "control" and len(filled[0].split()) <= 3 and not re.search("[:=#]", filled[0])
+    if len(filled) == 1 and (is_marker or _shape(filled[0]) in id_shapes):
+        return False
     if filled[0].startswith("# ") or (len(filled) <= 2 and filled[0].endswith(":")):
         return True
     return len(filled) == 1 and bool(_TITLE.search(filled[0])) and not re.fullmatch(r"\S*\d[\W_]\S*\d", filled[0])

@@ -108,7 +108,7 @@ def split_position(name: str) -> tuple[str, str] | None:
     return ((found[1] or found[3]).upper(), found[2] or found[4]) if found else None
 
 
-def counts_up(cells: Sequence[str]) -> bool:
+def counts_up(cells: Sequence[str], *, from_anywhere: bool = False) -> bool:
     """Whether cells read like the labels of rows or columns: in steps of one from an end, perhaps block by block."""
     labels = [split_label(cell) for cell in cells if cell]
     if len(labels) < 2 or len({label and (label[0], label[1].isdecimal()) for label in labels}) > 1 or not labels[0]:
@@ -117,4 +117,4 @@ def counts_up(cells: Sequence[str]) -> bool:
     counts = counts if counts[0] < counts[1] else counts[::-1]
     # A gutter may use up a number, and the letter I is often left out.
     steps = [after - before for before, after in pairwise(counts) if after > 1]
-    return counts[0] <= 1 and set(steps) <= {1, 2} and 2 * steps.count(1) >= len(counts) - 1
+    return (from_anywhere or counts[0] <= 1) and set(steps) <= {1, 2} and 2 * steps.count(1) >= len(counts) - 1
