@@ -10,6 +10,7 @@ __all__ = [
     "Model",
     "audit",
     "calibrate",
+    "cells",
     "dearray",
     "demo",
     "embed",
@@ -18,6 +19,7 @@ __all__ = [
     "predict",
     "tile",
     "train",
+    "train_cells",
     "train_filter",
 ]
 
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from histomsi.methods.model import Model
     from histomsi.workflows.audit import audit
     from histomsi.workflows.calibrate import calibrate
+    from histomsi.workflows.cells import cells
     from histomsi.workflows.comparison import Comparison
     from histomsi.workflows.dearray import dearray
     from histomsi.workflows.demo import demo
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
     from histomsi.workflows.export import embed, tile
     from histomsi.workflows.predict import predict
     from histomsi.workflows.train import train
+    from histomsi.workflows.train_cells import train_cells
     from histomsi.workflows.train_filter import train_filter
 
 _HOMES = {

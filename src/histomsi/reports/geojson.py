@@ -1,14 +1,15 @@
-"""Scored tiles for QuPath."""
+"""Scored tiles and nuclei for QuPath."""
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from histomsi.files import write_json
+from histomsi.files import atomic, write_json
 from histomsi.slides.bags import RegionTiles
 from histomsi.slides.regions import Region
 from histomsi.slides.tissue import TISSUE_NAMES
@@ -63,7 +64,25 @@ def _tile_features(tiles: RegionTiles, scores: Mapping[str, np.ndarray]) -> list
         properties: dict[str, Any] = {"objectType": "tile", "measurements": measurements}
         if tiles.tissue is not None:
             properties["classification"] = {"name": list(TISSUE_NAMES)[tiles.tissue[index].argmax()]}
-        features.append(
-            {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
-        )
+        features.append(_feature(ring, properties))
     return features
+
+
+@contextmanager
+def feature_writer(path: Path) -> Iterator[Callable[[np.ndarray, Mapping[str, Any]], None]]:
+    """Yield a function that takes a polygon's ring and properties. They go straight to the file: there are millions."""
+    with atomic(path) as partial, partial.open("w") as file:
+        file.write(json.dumps({**MARK, "type": "FeatureCollection", "features": []}).removesuffix("]}"))
+        separator = "\n"
+
+        def write(ring: np.ndarray, properties: Mapping[str, Any]) -> None:
+            nonlocal separator
+            file.write(separator + json.dumps(_feature(ring.tolist(), properties), separators=(",", ":")))
+            separator = ",\n"
+
+        yield write
+        file.write("\n]}\n")
+
+
+def _feature(ring: list[list[int]], properties: Mapping[str, Any]) -> dict[str, Any]:
+    return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}

@@ -32,6 +32,7 @@ class Region:
     path: Path | None
     source: TileSource | FeatureSource
     place: Path | None = None  # its folder and its own name, as a table would list it
+    files: Sequence[Path] = ()
 
 
 @dataclass
@@ -76,7 +77,11 @@ def find_regions(inputs: Sequence[Path], reading: Reading, out: Path | None = No
     require_one_set(entry.files for entry in features)
     regions = [
         Region(
-            name, entry.path if entry.kind != "features" else entry.files[0], _source(entry, name, reading), entry.place
+            name,
+            entry.path if entry.kind != "features" else entry.files[0],
+            _source(entry, name, reading),
+            entry.place,
+            tuple(entry.files),
         )
         for entry, name in zip(entries, _unique_names(entries), strict=True)
     ]

@@ -22,6 +22,8 @@ RESULTS: dict[str, set[str]] = {
     "evaluate": _EVALUATION,
     "calibrate": {*_EVALUATION, "model.safetensors"},
     "audit": {"report.html", "audit.json"},
+    "cells": {"report.html", "cells.csv", "patients.csv", "cohort.json"},
+    "train-cells": {"model.safetensors", "held-out-model.safetensors", "metrics.json"},
 }
 
 

@@ -1,0 +1,1 @@
+"""Finding, typing and learning nuclei."""

@@ -1,0 +1,185 @@
+"""What `cells` counts in: images, slides, or the top tiles of a run."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from histomsi.analysis.score_columns import read_flags
+from histomsi.arrays import digest
+from histomsi.cohort.clinical import ClinicalTable
+from histomsi.cohort.tables import TableSource, find_column, parse_numbers, read_table
+from histomsi.errors import InputError, RegionError
+from histomsi.methods.nuclei.segmenter import require_nuclear_detail
+from histomsi.slides.areas import Area, Box, ImagePyramid, TissueArea, require_he_or_blank
+from histomsi.slides.file_kinds import IMAGE_SUFFIXES, TIFF_SUFFIXES, companions
+from histomsi.slides.pyramid import open_pyramid
+from histomsi.slides.regions import MAX_NAME_BYTES, Region
+from histomsi.slides.roi import read_roi
+from histomsi.slides.slide import Slide
+from histomsi.slides.sources import Reading, SlideSource, as_unreadable, file_identity
+from histomsi.slides.tile_folders import ReadyCutTiles
+from histomsi.workflows.output import earlier_command
+from histomsi.workflows.patients import Patients, TableOptions
+from histomsi.workflows.record import RunRecord
+
+TOP_TILES = "top_tiles.csv"
+_TEXTS = ["patient", "region", "target", "source"]
+_NUMBERS = ["rank", "score", "predicts", "field_um", "x_um", "y_um", "mpp"]
+Square = tuple[float, float, float]  # left, top and width, in µm
+
+
+@dataclass
+class Specimen:
+    """A slide or an image, which gets one GeoJSON file."""
+
+    name: str
+    path: Path | None  # None for features and for the output of tile
+    is_image: bool
+    mpp: float | None
+    roi: Path | None = None
+    squares: list[Square] = field(default_factory=list)  # the tiles to count in; all of it if there are none
+    rows: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # an area's number, and a row about it
+    is_from_run: bool = False
+
+    def identity(self) -> str:
+        if self.path is None:
+            raise RegionError("no pixels fine enough for nuclei", "Give the slides themselves, at 0.5 µm/px or finer")
+        if self.is_from_run and not self.path.exists():
+            raise RegionError(f"{self.path} is no longer there", f"Put it back, or correct its path in {TOP_TILES}")
+        files = [file_identity(file) for file in (self.path, *companions(self.path)) if not file.is_dir()]
+        return digest(files, self.mpp, self.roi and read_roi(self.roi), self.squares)
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[Slide, list[Area]]]:
+        assert self.path
+        with as_unreadable():
+            # A TIFF may carry its own scale.
+            is_plain = self.is_image and (self.mpp or self.path.suffix.lower() not in TIFF_SUFFIXES)
+            pyramid = ImagePyramid.open(self.path) if is_plain else open_pyramid(self.path)
+        with closing(pyramid):
+            with as_unreadable():
+                # A run records one scale, and a scanner's pixels needn't be quite square.
+                is_own = self.is_from_run and pyramid.mpp and min(abs(np.array(pyramid.mpp) - self.mpp)) < 1e-4
+                slide = Slide(pyramid, None if is_own else self.mpp)
+                require_nuclear_detail(slide.mpp.max())
+                areas = self._areas(slide)
+            yield slide, areas
+
+    def _areas(self, slide: Slide) -> list[Area]:
+        if self.squares:
+            return [
+                Area(slide, Box.at((np.array(corner) - slide.origin_um) / slide.mpp, side / slide.mpp))
+                for *corner, side in self.squares
+            ]
+        if self.is_image and not self.roi:
+            require_he_or_blank(slide.thumbnail(2)[0])
+            return [Area(slide)]
+        return [TissueArea(slide, read_roi(self.roi) if self.roi else None)]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    specimens: list[Specimen]
+    labels: dict[str, pd.Series]  # by target: 1, 0 or NaN for each patient who may be compared
+    in_training: Sequence[str] = ()
+
+
+def is_run(path: Path) -> bool:
+    return (path / TOP_TILES).is_file() or earlier_command(path) in {"predict", "train"}
+
+
+def cohort_of_regions(regions: Sequence[Region], reading: Reading, patients: Patients, targets: list[str]) -> Cohort:
+    specimens = []
+    for region in regions:
+        row = {"patient": patients.owners[region.name], "region": region.name}
+        if isinstance(region.source, ReadyCutTiles):
+            own = [Specimen(file.stem, file, True, reading.mpp, rows=[(0, row)]) for file in region.files]
+        else:
+            path = region.path if isinstance(region.source, SlideSource) else None
+            own = [Specimen(region.name, path, False, reading.mpp, rows=[(0, row)])]
+        specimens += own
+    if reading.roi and reading.roi.is_file() and len(specimens) > 1:
+        raise InputError("One --roi file fits one slide. For several, give a folder of <slide>.geojson files.")
+    for specimen in _named_apart(specimens):
+        specimen.roi = reading.roi / f"{specimen.name}.geojson" if reading.roi and reading.roi.is_dir() else reading.roi
+    return Cohort(specimens, {target: patients.labels(target)[0] for target in targets})
+
+
+def cohort_of_run(
+    run: Path, clinical: TableSource | None, targets: list[str], options: TableOptions, record: RunRecord
+) -> Cohort:
+    tiles = _top_tiles(run)
+    known = tiles["target"].unique().tolist()
+    if strays := [target for target in targets if target not in known]:
+        raise InputError(f"{run} has no top tiles for {strays[0]!r}, only for {', '.join(known)}.")
+    scores = ClinicalTable.read(run / "predictions.csv", "patient")
+    flags = read_flags(scores.column("in_training")) if scores.has("in_training") else pd.Series()
+    in_training = flags.index[flags == 1].tolist()
+    status = scores.column("status")
+    comparable = status.index[status == "ok"].difference(in_training)
+    table = None if clinical is None else ClinicalTable.read(clinical, options.get("patient_column"))
+    labels = {}
+    for target in targets or known:
+        if table:
+            rows = table.match(scores.patients).rows
+            found = table.labels(target, options.get("positive", ()), options.get("negative", ()))
+            record.note(*found.notes)
+            labels[target] = pd.Series(rows, dtype=str).map(found.values).reindex(comparable)
+        elif f"{target}_label" in scores.columns:
+            labels[target] = read_flags(scores.column(f"{target}_label")).reindex(comparable)
+    return Cohort(_named_apart(_run_specimens(tiles[tiles["target"].isin(targets or known)])), labels, in_training)
+
+
+def _top_tiles(run: Path) -> pd.DataFrame:
+    if not (run / TOP_TILES).is_file():
+        raise InputError(f"{run} has no {TOP_TILES}. Run predict or train again, on slides or tiles.")
+    table = read_table(run / TOP_TILES)
+    tiles = pd.DataFrame({name: table[find_column(table, name)] for name in _TEXTS + _NUMBERS})
+    tiles[_NUMBERS] = tiles[_NUMBERS].apply(parse_numbers)
+    named = (tiles[["patient", "region", "target"]] != "").all(axis=1)
+    ranked = (tiles["rank"] % 1 == 0) & tiles["predicts"].isin([0, 1])
+    placed = tiles["x_um"].isna() | (tiles["y_um"].notna() & (tiles["field_um"] > 0))
+    if len(faulty := tiles.index[~(named & ranked & placed)]):
+        raise InputError(f"Line {faulty[0]} of {run / TOP_TILES} doesn't describe a tile. Correct or remove it.")
+    return tiles.astype({"rank": int, "predicts": int})
+
+
+def _run_specimens(tiles: pd.DataFrame) -> list[Specimen]:
+    """A tile that several targets chose is counted once."""
+    specimens: dict[tuple[str, str], Specimen] = {}
+    for tile in tiles.to_dict("records"):
+        region, source = tile["region"], tile.pop("source")
+        path, mpp = Path(source) if source else None, tile.pop("mpp")
+        is_image = math.isnan(tile["x_um"]) or Path(source).suffix.lower() in IMAGE_SUFFIXES
+        name = f"{region}_{path.stem}" if path and is_image else region
+        fresh = Specimen(name, path, is_image, None if math.isnan(mpp) else mpp, is_from_run=True)
+        specimen, square = specimens.setdefault((region, source), fresh), (tile["x_um"], tile["y_um"], tile["field_um"])
+        if not is_image and square not in specimen.squares:
+            specimen.squares.append(square)
+        area = 0 if is_image else specimen.squares.index(square)
+        # Several tiles may have been cut from one large image, which is counted whole.
+        if not any((number, row["target"]) == (area, tile["target"]) for number, row in specimen.rows):
+            specimen.rows.append((area, tile))
+    return list(specimens.values())
+
+
+def _named_apart(specimens: list[Specimen]) -> list[Specimen]:
+    """Two patients may each have a tile1.png, and one may have a tile1.jpg too."""
+    counts = Counter(specimen.name.casefold() for specimen in specimens)
+    used: set[str] = set()
+    for specimen in specimens:
+        name, region = specimen.name, specimen.rows[0][1]["region"]
+        name = f"{region}_{name}" if counts[name.casefold()] > 1 and name != region else name
+        name = name.replace("/", "_").replace("\\", "_").encode(errors="replace").decode()
+        if name.casefold() in used or len(name.encode()) > MAX_NAME_BYTES:
+            name = f"{name[: MAX_NAME_BYTES // 5]}~{digest(name, str(specimen.path))[:8]}"
+        used.add(name.casefold())
+        specimen.name = name
+    return specimens
