@@ -3,6 +3,7 @@ import pytest
 from drawn_nuclei import disc_segmenter, draw_discs, pixels_within
 from hypothesis import assume, given
 from hypothesis.extra.numpy import arrays
+from PIL import Image
 from skimage.measure import label
 
 from histomsi.errors import InputError
@@ -11,7 +12,8 @@ from histomsi.methods.nuclei.finding import _new_nuclei, find_instances
 from histomsi.methods.nuclei.nucleus import Nucleus, solid
 from histomsi.methods.nuclei.segmenter import Window
 from histomsi.methods.nuclei.watershed import light_watershed
-from histomsi.slides.areas import Area, Box, ImagePyramid
+from histomsi.slides.areas import Area, Box
+from histomsi.slides.plain_images import ImagePyramid
 from histomsi.slides.slide import Slide
 from histomsi.stats.segmentation import Instances, compare
 
@@ -74,7 +76,7 @@ def test_a_doubtful_order_of_types_is_settled_on_the_images():
     orders = (0, 2, 3, 4), (4, 2, 0, 3)
 
     def settled(truth, kinds):
-        slide = Slide(ImagePyramid(draw_discs(500, 500, kinds=kinds)[0]), 0.25)
+        slide = Slide(ImagePyramid(Image.fromarray(draw_discs(500, 500, kinds=kinds)[0])), 0.25)
         segmenter = disc_segmenter(order=truth, type_orders=orders)
         return segmenter.with_order_settled(disc_segmenter(), [(slide, Area(slide).box)]).type_order
 

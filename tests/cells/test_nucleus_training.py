@@ -13,6 +13,7 @@ from histomsi.methods.nuclei import crops, fitting
 from histomsi.methods.nuclei.annotations import read_fields
 from histomsi.networks.nucleus_models import NUCLEUS_TYPES, load_nucleus_model, save_nucleus_model
 from histomsi.networks.nucleus_net import NucleusMaps, NucleusNet
+from histomsi.runtime.runner import Compute
 from histomsi.stats.segmentation import Instances, compare
 from histomsi.workflows import train_cells
 
@@ -80,7 +81,9 @@ def test_training_learns_and_resumes_exactly(tmp_path, small_steps, monkeypatch)
         return value
 
     def fit(name):
-        return fitting.fit(fitting.new_network(0), read_fields(tmp_path), fitting.Schedule(10), tmp_path / name, "cpu")
+        return fitting.fit(
+            fitting.new_network(0), read_fields(tmp_path), fitting.Schedule(10), tmp_path / name, Compute(device="cpu")
+        )
 
     monkeypatch.setattr(fitting, "hover_loss", watched)
     whole = fit("whole")

@@ -1,6 +1,5 @@
 """The nucleus models: the one that ships, those from `train-cells`, and TIAToolbox's published HoVer-Nets."""
 
-import hashlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from histomsi.arrays import Arrays, digest, load_or_make
 from histomsi.errors import InputError
 from histomsi.networks.encoders import WEIGHTS
-from histomsi.networks.hub import hub_file
+from histomsi.networks.weight_files import checksum, fetch
 from histomsi.runtime.model_file import read_model_file, write_model_file
 from histomsi.runtime.network import Network
 from histomsi.runtime.runner import cache_folder
@@ -76,11 +75,10 @@ def load_nucleus_model(source: str | Path | None = None) -> NucleusModel:
     path = Path(source or STARTER_NUCLEI).expanduser()
     names = [published.name for published in PUBLISHED.values()]
     if str(source) in names and not path.is_file():
-        path = hub_file(PUBLISHED_HUB_ID, f"{source}.pth", "fetch the file elsewhere and give it to --model")
+        path = fetch(PUBLISHED_HUB_ID, [f"{source}.pth"], offline="fetch the file elsewhere and give it to --model")
     if not path.is_file():
         raise InputError(f"There is no model file {path}. Give a file, or one of {', '.join(names)}.")
-    with path.open("rb") as file:
-        key = digest(hashlib.file_digest(file, "sha256").hexdigest())
+    key = digest(checksum(path))
     if path.suffix.lower() in {".pth", ".pt", ".tar"}:
         return _published(path, key)
     contents = read_model_file(path, KIND)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import cv2
@@ -10,14 +9,11 @@ import numpy as np
 
 from histomsi.errors import RegionError
 from histomsi.slides.mask import find_tissue, glass_colour, sort_pixels
-from histomsi.slides.pyramid import COPY_AGAIN, DamagedPixels, Level
 from histomsi.slides.quality import GIVE_HE, require_brightfield
 from histomsi.slides.roi import Polygon, roi_mask
 from histomsi.slides.slide import Slide
 from histomsi.slides.survey import MASK_UM_PER_PX, MAX_MASK_PX
-from histomsi.slides.tile_folders import image_size, read_image
 
-MAX_IMAGE_PIXELS = 64_000_000
 STRETCH = 1.04  # a block may be this much wider than asked, rather than leave a sliver over
 
 
@@ -51,34 +47,6 @@ class Box(NamedTuple):
 
     def holds(self, points: np.ndarray, slack: float = 0) -> np.ndarray:
         return ((points >= self.corner - slack) & (points < self.corner + self.size + slack)).all(axis=-1)
-
-
-class ImagePyramid:
-    """An image in memory, as a slide with one level and no scale."""
-
-    mpp: tuple[float, float] | None = None
-
-    def __init__(self, pixels: np.ndarray) -> None:
-        self.pixels = pixels
-        height, width, _ = pixels.shape
-        self.levels = [Level(width, height, 1)]
-        self.bounds = (0, 0, width, height)
-
-    @classmethod
-    def open(cls, path: Path) -> "ImagePyramid":
-        if np.prod(image_size(path) or 0) > MAX_IMAGE_PIXELS:
-            raise RegionError(f"too large: over {MAX_IMAGE_PIXELS:,} pixels", "Save it as a tiled TIFF")
-        try:
-            return cls(read_image(path))
-        except DamagedPixels as error:
-            raise RegionError(f"unreadable image ({error})", COPY_AGAIN) from error
-
-    def read(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
-        part = self.pixels[top : top + height, left : left + width]
-        return np.pad(part, [(0, height - part.shape[0]), (0, width - part.shape[1]), (0, 0)], constant_values=255)
-
-    def close(self) -> None:
-        pass
 
 
 def scanned(slide: Slide) -> Box:

@@ -17,11 +17,11 @@ from histomsi.cohort.clinical import ClinicalTable
 from histomsi.cohort.tables import TableSource, find_column, parse_numbers, read_table
 from histomsi.errors import InputError, RegionError
 from histomsi.methods.nuclei.segmenter import require_nuclear_detail
-from histomsi.slides.areas import Area, Box, ImagePyramid, TissueArea, require_he_or_blank
-from histomsi.slides.file_kinds import IMAGE_SUFFIXES, TIFF_SUFFIXES, companions
+from histomsi.slides.areas import Area, Box, TissueArea, require_he_or_blank
+from histomsi.slides.file_kinds import IMAGE_SUFFIXES, companions
 from histomsi.slides.pyramid import open_pyramid
 from histomsi.slides.regions import MAX_NAME_BYTES, Region
-from histomsi.slides.roi import read_roi
+from histomsi.slides.roi import read_roi, roi_file
 from histomsi.slides.slide import Slide
 from histomsi.slides.sources import Reading, SlideSource, as_unreadable, file_identity
 from histomsi.slides.tile_folders import ReadyCutTiles
@@ -60,9 +60,7 @@ class Specimen:
     def open(self) -> Iterator[tuple[Slide, list[Area]]]:
         assert self.path
         with as_unreadable():
-            # A TIFF may carry its own scale.
-            is_plain = self.is_image and (self.mpp or self.path.suffix.lower() not in TIFF_SUFFIXES)
-            pyramid = ImagePyramid.open(self.path) if is_plain else open_pyramid(self.path)
+            pyramid = open_pyramid(self.path)
         with closing(pyramid):
             with as_unreadable():
                 # A run records one scale, and a scanner's pixels needn't be quite square.
@@ -108,7 +106,7 @@ def cohort_of_regions(regions: Sequence[Region], reading: Reading, patients: Pat
     if reading.roi and reading.roi.is_file() and len(specimens) > 1:
         raise InputError("One --roi file fits one slide. For several, give a folder of <slide>.geojson files.")
     for specimen in _named_apart(specimens):
-        specimen.roi = reading.roi / f"{specimen.name}.geojson" if reading.roi and reading.roi.is_dir() else reading.roi
+        specimen.roi = roi_file(reading.roi, specimen.name, specimen.path) if reading.roi and specimen.path else None
     return Cohort(specimens, {target: patients.labels(target)[0] for target in targets})
 
 

@@ -18,7 +18,6 @@ from histomsi.methods.nuclei.segmenter import Segmenter
 from histomsi.networks.nucleus_models import EPITHELIAL, MPP, NUCLEUS_TYPES, load_nucleus_model, save_nucleus_model
 from histomsi.progress import progress
 from histomsi.reports.evaluation import _plain
-from histomsi.runtime.gpu import torch_device
 from histomsi.runtime.runner import Compute
 from histomsi.settings import several
 from histomsi.stats.intervals import Estimate
@@ -55,7 +54,7 @@ def train_cells(
         raise InputError("--steps must be 1 or more, and --refit-steps and --seed 0 or more.")
     if not 0.01 <= inflammatory_odds <= 100:
         raise InputError("--inflammatory-odds must be from 0.01 to 100.")
-    place = str(torch_device(device))
+    compute = Compute(device=device)
     with record.stage("read"):
         folder = claim_folder(out, "train-cells")
         fields = read_fields(Path(data).expanduser())
@@ -70,17 +69,17 @@ def train_cells(
     final = folder / "model.safetensors"
     scored = folder / "held-out-model.safetensors" if refit_steps else final
     with record.stage("train"):
-        net = fit(new_network(seed), training, Schedule(steps, seed=seed), folder / f".{key}.checkpoint", place)
+        net = fit(new_network(seed), training, Schedule(steps, seed=seed), folder / f".{key}.checkpoint", compute)
         for stale in (final, folder / "held-out-model.safetensors", folder / "metrics.json"):
             stale.unlink(missing_ok=True)
         save_nucleus_model(scored, net, _about(training), inflammatory_odds)
     with record.stage("score"):
-        metrics = _score(scored, [field for field in fields if field.name in held], device)
+        metrics = _score(scored, [field for field in fields if field.name in held], compute)
         write_json(folder / "metrics.json", {"nuclei": _plain(metrics)})
     if refit_steps:
         with record.stage("refit"):
             schedule = Schedule(refit_steps, REFIT_RATE, seed + 1)
-            net = fit(net, fields, schedule, folder / f".{digest(key, refit_steps)}.checkpoint", place)
+            net = fit(net, fields, schedule, folder / f".{digest(key, refit_steps)}.checkpoint", compute)
             save_nucleus_model(final, net, _about(fields), inflammatory_odds)
         record.note(f"The figures are those of {scored.name}. {final.name} went on to learn from the held-out fields.")
     for checkpoint in folder.glob(f".{'[0-9a-f]' * len(key)}.checkpoint"):
@@ -101,8 +100,8 @@ def _held_out(fields: Sequence[Field], names: Sequence[str], seed: int) -> set[s
     return held
 
 
-def _score(model: Path, fields: Sequence[Field], device: str) -> dict[str, Estimate]:
-    segmenter, agreements = Segmenter.open(load_nucleus_model(model), Compute(device=device)), []
+def _score(model: Path, fields: Sequence[Field], compute: Compute) -> dict[str, Estimate]:
+    segmenter, agreements = Segmenter.open(load_nucleus_model(model), compute), []
     with progress("Scoring the held-out fields", len(fields)) as advance:
         for field in fields:
             agreements.append(compare(field.nuclei, find_instances(segmenter, field.pixels, MPP)))

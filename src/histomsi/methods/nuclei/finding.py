@@ -6,11 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
 import numpy as np
+from PIL import Image
 
 from histomsi.methods.nuclei.nucleus import Nucleus, solid
 from histomsi.methods.nuclei.segmenter import Segmenter, Window
 from histomsi.networks.nucleus_models import MPP, WINDOW_PX
-from histomsi.slides.areas import Area, Box, ImagePyramid
+from histomsi.slides.areas import Area, Box
+from histomsi.slides.plain_images import ImagePyramid
 from histomsi.slides.pyramid import DamagedPixels
 from histomsi.slides.slide import Slide
 from histomsi.slides.sources import as_unreadable
@@ -61,7 +63,7 @@ def find_nuclei(
 
 def find_instances(segmenter: Segmenter, pixels: np.ndarray, mpp: float) -> Instances:
     """The nuclei of an image, as a picture of their numbers."""
-    slide = Slide(ImagePyramid(pixels), mpp)
+    slide = Slide(ImagePyramid(Image.fromarray(pixels)), mpp)  # type: ignore[arg-type]
     area, labels = Area(slide), np.zeros(pixels.shape[:2], np.int32)
     with ThreadPoolExecutor(1) as pool:
         blocks = find_nuclei(segmenter, slide, area.blocks(BLOCK_UM), pool, 1)

@@ -17,6 +17,8 @@ from histomsi.networks.modules import load_backbone
 from histomsi.networks.nucleus_models import NUCLEUS_TYPES
 from histomsi.networks.nucleus_net import NucleusNet
 from histomsi.progress import progress
+from histomsi.runtime.runner import Compute
+from histomsi.runtime.training import training_device
 
 BACKBONE = Checkpoint(
     "resnet18", "timm/resnet18.tv_in1k", "694f673df6520a3158624e8a89af086f59923ee4cd7436fe5bc3bc71d295ad81"
@@ -44,8 +46,9 @@ def new_network(seed: int) -> NucleusNet:
     return NucleusNet(len(NUCLEUS_TYPES), load_backbone(BACKBONE))
 
 
-def fit(net: NucleusNet, fields: Sequence[Field], schedule: Schedule, checkpoint: Path, device: str) -> NucleusNet:
+def fit(net: NucleusNet, fields: Sequence[Field], schedule: Schedule, checkpoint: Path, compute: Compute) -> NucleusNet:
     """Train `net`, and give the running average of its weights."""
+    device, half = training_device(compute)
     net = net.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     average = copy.deepcopy(net)
     decoder = [weights for name, weights in net.named_parameters() if not name.startswith("backbone.")]
@@ -67,7 +70,7 @@ def fit(net: NucleusNet, fields: Sequence[Field], schedule: Schedule, checkpoint
             pixels, *targets = (torch.from_numpy(part).to(device) for part in crops.batch(BATCH, rng))
             for group in optimiser.param_groups:
                 group["lr"] = group["share"] * schedule.rate_at(step)
-            with torch.autocast(pixels.device.type, torch.bfloat16, enabled=_has_bf16(pixels.device)):
+            with torch.autocast(device.type, half, enabled=half is not None):
                 maps = net(pixels)
             optimiser.zero_grad()
             hover_loss(maps.float().contiguous(), type_weights, *targets).backward()
@@ -101,13 +104,6 @@ def hover_loss(
     logits = maps[:, 4:].permute(0, 2, 3, 1)[typed]
     errors = functional.cross_entropy(logits, types[typed], reduction="none", label_smoothing=0.05)
     return loss + 0.6 * (errors * weights).sum() / (weights.sum() + 1e-6)
-
-
-def _has_bf16(device: torch.device) -> bool:
-    """Where it is emulated it is far slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 @torch.no_grad()
