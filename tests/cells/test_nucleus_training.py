@@ -149,4 +149,5 @@ def test_the_starters_polygons_fit_a_field_that_it_learned_from(tmp_path, shared
     for number, (ring, _) in enumerate(nuclei, 1):
         labels[*pixels_within(ring).T[::-1]] = number
     agreement = compare(field.nuclei, Instances(labels, np.array([kind for _, kind in nuclei])))
-    assert agreement.scores["pq"] > 0.5 and np.equal(*agreement.pairs.T).mean() > 0.55
+    paired = agreement.pairs[(agreement.pairs >= 0).all(axis=1)]
+    assert agreement.scores["pq"] > 0.55 and np.equal(*paired.T).mean() > 0.75

@@ -35,8 +35,8 @@ def cells(
     for name, cohort in result.cohorts.items():
         found = ", ".join(f"{'more' if more else 'fewer'} {kind}" for kind, more in cohort.differing.items())
         means = f"{cohort.til.positive.value:.3f} against {cohort.til.negative.value:.3f}"
-        til = f"TIL abundance {means}, p = {cohort.til.p:.2g}".replace("nan", "undefined")
-        say(f"{name}: {f'positives have {found} nuclei' if found else 'no type clearly differs'}; {til}.")
+        til = f"{means}, p = {cohort.til.p:.2g}" if cohort.til.p >= 0 else "not tested"
+        say(f"{name}: {f'positives have {found} nuclei' if found else 'no type clearly differs'}; TIL abundance {til}.")
     counts = result.record.counts
     finish(result.record, f"Found {counts['nuclei']:,} nuclei in {counts['area_mm2']:.3g} mm². Report: {result.report}")
 
