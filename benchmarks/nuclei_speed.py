@@ -65,7 +65,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="CoNSeP, whose first field is repeated to make the slides")
     parser.add_argument("--peer", help="a Python that has TIAToolbox")
-    parser.add_argument("--sides", type=int, nargs="+", default=[3, 6, 12], help="each slide's width in fields")
+    parser.add_argument("--sides", type=int, nargs="+", default=[2, 4, 8], help="each slide's width in fields")
     parser.add_argument("--workers", type=int, default=1)
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), parser.parse_args())

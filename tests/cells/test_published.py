@@ -1,12 +1,15 @@
 import json
 
+import cv2
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from drawn_nuclei import draw_discs, read_nuclei
 from hovernet_reference import MODES, REFERENCE, patch, random_weights, touching_discs
 from scipy.special import softmax
 
+import histomsi
 from histomsi.errors import InputError
 from histomsi.methods.nuclei.segmenter import Segmenter
 from histomsi.methods.nuclei.watershed import published_watershed
@@ -76,3 +79,10 @@ def test_other_files_are_refused(tmp_path, contents):
     path.write_bytes(contents) if isinstance(contents, bytes) else torch.save(contents, path)
     with pytest.raises(InputError, match="isn't the weights of a HoVer-Net"):
         load_hovernet(path)
+
+
+def test_cells_runs_a_published_model_on_an_image_of_any_size(files, tmp_path):
+    cv2.imwrite(tmp_path / "a.png", draw_discs(90, 70)[0][..., ::-1])
+    result = histomsi.cells(tmp_path / "a.png", tmp_path / "out", mpp=0.5, model=files["fast"], precision="fp32")
+    assert result.tiles["status"][0] == "ok" and "PanNuke" in result.report.read_text()
+    assert len(read_nuclei(tmp_path / "out" / "a.geojson")) == result.tiles["n_nuclei"][0]
