@@ -32,7 +32,7 @@ class Region:
     path: Path | None
     source: TileSource | FeatureSource
     place: Path | None = None  # its folder and its own name, as a table would list it
-    files: Sequence[Path] = ()
+    files: Sequence[Path] = field(default=(), kw_only=True)
 
 
 @dataclass
@@ -81,7 +81,7 @@ def find_regions(inputs: Sequence[Path], reading: Reading, out: Path | None = No
             entry.path if entry.kind != "features" else entry.files[0],
             _source(entry, name, reading),
             entry.place,
-            tuple(entry.files),
+            files=tuple(entry.files),
         )
         for entry, name in zip(entries, _unique_names(entries), strict=True)
     ]
