@@ -121,7 +121,7 @@ class TestStore:
     def test_features_that_overflow_are_never_stored(self, slide):
         class Overflowing(MeanColour):
             def __call__(self, tiles):
-                return np.full((len(tiles), 3), 1e6)
+                return np.full((len(tiles), 300), 1e6)
 
         with pytest.raises(RegionError, match="finite"):
             extract(slide, slide.parent / "store", Overflowing())

@@ -64,11 +64,30 @@ def test_encodings(tmp_path, encoding):
 )
 def test_patients_numbered_from_one_are_no_labels(tmp_path_factory, rows, columns, copies, down, blank, prefix):
     def number(row, column):
-        return (column * rows + row if down else row * columns + column) // copies + 1 - blank
+        return (column * rows + row if down else row * columns + column) // copies + 1 - blank * (copies == 1)
 
     ids = [[f"{prefix}{number(row, column)}" for column in range(columns)] for row in range(rows)]
     ids[0][0] = "" if blank else ids[0][0]
     assert ids_of(read(tmp_path_factory.mktemp("map"), "\n".join(map(",".join, ids)))) == ids
+
+
+@pytest.mark.parametrize("text", ["1,2,3\n41,42,43\n44,45,46\n", "1,41,42\n2,43,44\n3,45,46\n"])
+def test_numbers_that_could_be_labels_or_patients_are_refused(tmp_path, text):
+    with pytest.raises(InputError, match="could be labels or patients"):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "NA,TMA-1,TMA-2\nTMA-3,TMA-4,TMA-5\nTMA-6,,\n",
+        "0,TMA-1,TMA-2\nTMA-3,TMA-4,TMA-5\nTMA-6,0,0\n",
+        ",7,8,9\nF,,TMA-1,TMA-2\nG,TMA-3,TMA-4,TMA-5\nH,TMA-6,,\n",
+        ",1,2,3,\nA,,TMA-1,TMA-2,A\nB,TMA-3,TMA-4,TMA-5,B\nC,TMA-6,,,C\n",
+    ],
+)
+def test_fillers_other_labels_and_a_last_row_of_one_core(tmp_path, text):
+    assert ids_of(read(tmp_path, text)) == [["", "TMA-1", "TMA-2"], ["TMA-3", "TMA-4", "TMA-5"], ["TMA-6", "", ""]]
 
 
 def test_blank_rows_and_labels_are_kept(tmp_path):

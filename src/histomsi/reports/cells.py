@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from histomsi.analysis import composition
 from histomsi.analysis.composition import TYPES, CohortCells
 from histomsi.files import write_bytes, write_json
-from histomsi.reports.evaluation import Picture, _plain
+from histomsi.reports.evaluation import Picture, as_json
 from histomsi.reports.nuclei import TYPE_COLOURS
 from histomsi.reports.page import write_page
 from histomsi.reports.pictures import jpeg
@@ -37,7 +37,7 @@ def write_cells_report(
     for stale in (*out.glob("figures/cells_*.svg"), out / "cohort.json"):
         stale.unlink(missing_ok=True)
     if cohorts:
-        write_json(out / "cohort.json", _plain({target: _summary(cohort) for target, cohort in cohorts.items()}))
+        write_json(out / "cohort.json", as_json({target: _summary(cohort) for target, cohort in cohorts.items()}))
     pictures = {}
     for number, (target, cohort) in enumerate(cohorts.items(), 1):
         weights, til = _weight_plot(cohort.weights, target), _til_plot(cohort, target)

@@ -31,7 +31,7 @@ class Picture:
 def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Any]:
     """Write metrics.json, evaluation.json and figures/*.svg, and return the argument of `evaluation_section`."""
     write_metrics(evaluation.metrics, out)
-    write_json(out / "evaluation.json", _plain(evaluation))
+    write_json(out / "evaluation.json", as_json(evaluation))
     pictures: dict[str, list[Picture]] = {}
     for stem, target in zip(_file_stems(list(evaluation.targets)), evaluation.targets.values(), strict=True):
         drawn = dict(_pictures(target))
@@ -60,7 +60,7 @@ def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Any]:
 
 
 def write_metrics(metrics: Mapping[str, Mapping[str, Estimate]], out: Path) -> None:
-    write_json(out / "metrics.json", _plain(metrics))
+    write_json(out / "metrics.json", as_json(metrics))
 
 
 def _pictures(target: TargetEvaluation) -> Iterator[tuple[str, Picture]]:
@@ -88,15 +88,15 @@ def _file_stems(targets: list[str]) -> list[str]:
     return [stem if stems.count(stem) == 1 else f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """A JSON value, with null for what is undefined and without the tables of patients."""
     if is_dataclass(value):
         members = {field.name: getattr(value, field.name) for field in fields(value)}
-        return _plain({name: member for name, member in members.items() if not isinstance(member, pd.DataFrame)})
+        return as_json({name: member for name, member in members.items() if not isinstance(member, pd.DataFrame)})
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return _plain(value._asdict())
+        return as_json(value._asdict())
     if isinstance(value, dict):
-        return {name: _plain(member) for name, member in value.items()}
+        return {name: as_json(member) for name, member in value.items()}
     if isinstance(value, list):
-        return [_plain(member) for member in value]
+        return [as_json(member) for member in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

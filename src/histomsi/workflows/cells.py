@@ -27,7 +27,7 @@ from histomsi.workflows.cell_inputs import Cohort, Specimen, cohort_of_regions, 
 from histomsi.workflows.output import claim_folder, earlier_command, refuse_to_overwrite
 from histomsi.workflows.patients import Patients, TableOptions
 from histomsi.workflows.record import RunRecord
-from histomsi.workflows.slide_run import _reading
+from histomsi.workflows.slide_run import reading_of
 
 COUNTS = ["n_nuclei", *TYPES]
 MOST_ORDER_BLOCKS = 24
@@ -62,7 +62,11 @@ def cells(
     arguments = {name: value for name, value in locals().items() if name not in {"inputs", "options"}}
     paths = [Path(path).expanduser() for path in ([inputs] if isinstance(inputs, str | Path) else inputs)]
     record = RunRecord("cells", arguments | dict(options), paths)
-    compute, reading, targets = Compute(precision, device, workers), _reading({"mpp": mpp, "roi": roi}), several(target)
+    compute, reading, targets = (
+        Compute(precision, device, workers),
+        reading_of({"mpp": mpp, "roi": roi}),
+        several(target),
+    )
     if seed < 0:
         raise InputError("--seed must be 0 or more.")
     with record.stage("read"):

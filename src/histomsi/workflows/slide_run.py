@@ -69,7 +69,7 @@ class SlideRun:
         if unknown := set(options) - set(SlideOptions.__annotations__):
             raise TypeError(f"Unknown options: {', '.join(sorted(unknown))}")
         self.compute = Compute(options.get("precision", "auto"), options.get("device", "auto"), options.get("workers"))
-        self.reading = _reading(options)
+        self.reading = reading_of(options)
         self.record = record
         self.carried_filter: TissueModel | None = None  # by the run's model, in place of the file that it names
         if isinstance(inputs, Mapping):
@@ -207,7 +207,7 @@ class SlideRun:
         return get
 
 
-def _reading(options: SlideOptions) -> Reading:
+def reading_of(options: SlideOptions) -> Reading:
     mpp, roi = options.get("mpp"), options.get("roi")
     if mpp is not None and not PLAUSIBLE_MPP[0] <= mpp <= PLAUSIBLE_MPP[1]:
         raise InputError(f"--mpp must be from {PLAUSIBLE_MPP[0]:g} to {PLAUSIBLE_MPP[1]:g}, not {mpp:g}. {GIVE_MPP}.")

@@ -10,14 +10,13 @@ import numpy as np
 from histomsi.arrays import digest
 from histomsi.cohort.text import counted, listing
 from histomsi.errors import InputError
-from histomsi.files import write_json
 from histomsi.methods.nuclei.annotations import Field, read_fields
 from histomsi.methods.nuclei.finding import find_instances
 from histomsi.methods.nuclei.fitting import Schedule, fit, new_network
 from histomsi.methods.nuclei.segmenter import Segmenter
 from histomsi.networks.nucleus_models import EPITHELIAL, MPP, NUCLEUS_TYPES, load_nucleus_model, save_nucleus_model
 from histomsi.progress import progress
-from histomsi.reports.evaluation import _plain
+from histomsi.reports.evaluation import write_metrics
 from histomsi.runtime.runner import Compute
 from histomsi.settings import several
 from histomsi.stats.intervals import Estimate
@@ -75,7 +74,7 @@ def train_cells(
         save_nucleus_model(scored, net, _about(training), inflammatory_odds)
     with record.stage("score"):
         metrics = _score(scored, [field for field in fields if field.name in held], compute)
-        write_json(folder / "metrics.json", {"nuclei": _plain(metrics)})
+        write_metrics({"nuclei": metrics}, folder)
     if refit_steps:
         with record.stage("refit"):
             schedule = Schedule(refit_steps, REFIT_RATE, seed + 1)

@@ -37,7 +37,7 @@ class Spots:
 
 def find_spots(image: np.ndarray) -> Spots:
     coarse, zoom = zoomed(image, min(SEARCH_PX / max(image.shape), 1))
-    diameter = usual_diameter(_stands_out(coarse, max(coarse.shape) // 3), several=True)
+    diameter = usual_diameter(_stands_out(coarse, max(coarse.shape) // 3))
     if not diameter:
         return Spots(np.empty((0, 2)), np.empty(0), np.empty(0), np.empty(0, bool))
     diameter /= zoom.mean()

@@ -37,20 +37,17 @@ def disc_peaks(mask: np.ndarray, diameter: float, least: float) -> np.ndarray:
     return np.argwhere(is_peak)[first]
 
 
-def usual_diameter(tissue: np.ndarray, *, several: bool = False) -> float:
-    """The size of disc that explains most of a mask, or 0 if none does. Touching cores can pass for one large disc."""
+def usual_diameter(tissue: np.ndarray) -> float:
+    """The size of disc that explains most of a mask, or 0 if none does."""
     mask = tissue.astype(np.float32)
     radii = SMALLEST_RADIUS_PX * 1.12 ** np.arange(np.log(min(mask.shape) / 2 / SMALLEST_RADIUS_PX) / np.log(1.12))
-    merits, counts = [], []
+    merits = []
     for radius in radii:
         small, _ = zoomed(mask, SMALLEST_RADIUS_PX / radius)
         likeness = disc_likeness(small, 2 * SMALLEST_RADIUS_PX)
         peaks = likeness[(likeness == cv2.dilate(likeness, np.ones((7, 7), np.uint8))) & (likeness > 0.3)]
         # Specks are many and a control tissue is large, so neither number nor area alone may decide.
         merits.append((peaks**4).sum() * radius**1.5)
-        counts.append(len(peaks))
-    if several and max(counts, default=0) >= LEAST_CORES:
-        merits = [merit * (count > 1) for merit, count in zip(merits, counts, strict=True)]
     return 2 * float(radii[np.argmax(merits)]) if any(merits) else 0
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -187,7 +187,7 @@ def _drawn(grid: Grid) -> TmaMap:
     top, body = (cells[0, 1:], body) if has_side else (cells[0], cells[1:])
     if has_side and body.shape[1] > 1 and body[:, -1].tolist() == side:  # the rows are labelled at both ends
         top, body = top[:-1], body[:, :-1]
-    if has_side != bool(above) and _are_numbers(side if has_side else top) and _are_numbers(body.ravel()):
+    if has_side != bool(above) and all(_mostly(own, is_number) for own in (side if has_side else top, body.ravel())):
         raise InputError(
             f"The numbers in the first {'column' if has_side else 'row'} of {grid.name} could be labels or patients. "
             "Give both its rows and its columns labels, and leave the corner empty."
@@ -211,17 +211,18 @@ def _is_header(rows: list[Row], at: int) -> bool:
         return False
     first = min(next(column for column, cell in enumerate(row) if cell) for row in [cells, *below])
     side = [row[first] for row in below if any(row[first + 1 :]) and not _is_remark(row)]
+    others = [cell for row in below for cell in row]
+    anywhere = not _mostly(others, split_label)  # among numbered patients, 7, 8, 9 are more of them
     if not split_label(cells[first]) and all(
-        counts_up(line, from_anywhere=True) for line in (cells[first + 1 :], side)
+        counts_up(own, from_anywhere=anywhere) for own in (cells[first + 1 :], side)
     ):
         return True
-    others = [cell for row in below for cell in row]
     return any(_are_labels(cells[start:], others, False) for start in (first, first + 1)[: 1 + (not cells[first])])
 
 
 def _are_labels(cells: list[str], others: list[str], has_labelled_corner: bool) -> bool:
     """Patients too may be numbered from 1, but then the other cells count on from there."""
-    if not counts_up(cells, from_anywhere=has_labelled_corner):
+    if not counts_up(cells, from_anywhere=has_labelled_corner and not _mostly(others, split_label)):
         return False
     labels = [label for cell in cells if (label := split_label(cell))]
     highest = max(count_of(count) for _, count in labels)
@@ -230,8 +231,8 @@ def _are_labels(cells: list[str], others: list[str], has_labelled_corner: bool) 
     return has_labelled_corner or not counts_on
 
 
-def _are_numbers(cells: Iterable[str]) -> bool:
-    filled = [is_number(cell) for cell in cells if not is_blank(cell)]
+def _mostly(cells: Iterable[str], fits: Callable[[str], object]) -> bool:
+    filled = [bool(fits(cell)) for cell in cells if not is_blank(cell)]
     return 2 * sum(filled) > len(filled)
 
 
