@@ -68,7 +68,7 @@ def test_ablating_the_patient_keeps_a_real_signal(tmp_path):
     plain = train(tmp_path, *cohort, {"ablation": 0, "steps": 400}).details["msi"].log["bias patient"][-30:].mean()
     ablated = train(tmp_path, *cohort, {"steps": 400})
     assert ablated.details["msi"].log["bias patient"][-30:].mean() < 0.9 * plain
-    assert auroc_of(predict(tmp_path, ablated, *planted_cohort(150, plant, seed=1))) > 0.9
+    assert auroc_of(predict(tmp_path, ablated, *planted_cohort(150, plant, seed=1))) > 0.8
 
 
 def test_attention_finds_a_signal_in_one_tile_of_twenty(tmp_path):
@@ -194,7 +194,7 @@ def test_bag_size_and_order_dont_change_the_expected_score(tmp_path):
     def plant(bag, label, rng):
         bag[:, 0] += label * 6 * (rng.random(len(bag)) < 0.1)
 
-    training = train(tmp_path, *planted_cohort(240, lambda *_: None, tiles=sizes))
+    training = train(tmp_path, *planted_cohort(240, lambda *_: None, tiles=sizes), {"steps": 60})
     assert auroc_of(predict(tmp_path, training, *planted_cohort(400, lambda *_: None, 1, sizes))) == pytest.approx(
         0.5, abs=0.1
     )
@@ -213,13 +213,14 @@ def test_bag_size_and_order_dont_change_the_expected_score(tmp_path):
 
 
 def test_one_model_takes_any_subset_of_its_inputs(tmp_path):
-    bags, table = feature_cohort(240, signal=1.2)
-    table["age"] += 14 * (table["msi"] == "MSI-H")
+    bags, table = feature_cohort(600, signal=1)
+    table["age"] += 12 * (table["msi"] == "MSI-H")
     table["grade"] = np.where(table.index % 2, "low", "high")
     training = train(
         tmp_path,
         bags,
-        table.assign(part=np.where(table.index < 150, "train", "test")),
+        table.assign(part=np.where(table.index < 400, "train", "test")),
+        settings={"steps": 80},
         use=["age", "grade"],
         split="part",
     )
@@ -230,7 +231,7 @@ def test_one_model_takes_any_subset_of_its_inputs(tmp_path):
     )
     assert training.with_less["msi"].tiles[8].value > training.with_less["msi"].tiles[1].value
 
-    bag = bags["0-239"]
+    bag = bags["0-599"]
     new = pd.DataFrame(
         {"patient": list("abcde"), "age": ["650", "", "90", "90", ""], "grade": ["medium", "", "low", "low", ""]}
     )

@@ -100,10 +100,12 @@ def test_a_score_is_the_same_from_the_slide_its_tiles_or_its_features_and_in_any
     histomsi.tile(slide, tmp_path / "tiles", keep="all", field_um=[256, 300])
     histomsi.tile(slide, tmp_path / "stained", keep="all", stain="macenko")
     histomsi.embed(tmp_path / "tiles", tmp_path / "features", encoder="dinov2-small-mid", keep="all", precision="fp32")
-    together = histomsi.predict(slide.parent, tmp_path / "all", model=model, precision="fp32").predictions
+    together = histomsi.predict(slide.parent, tmp_path / "all", model=model, explain=0, precision="fp32").predictions
     expected = together["msi_score"][1]
     for source in (slide, tmp_path / "tiles", tmp_path / "stained", tmp_path / "features"):
-        alone = histomsi.predict(source, tmp_path / "out", model=model, precision="fp32", workers=1).predictions
+        alone = histomsi.predict(
+            source, tmp_path / "out", model=model, explain=0, precision="fp32", workers=1
+        ).predictions
         assert (alone["patient"][0], alone["msi_score"][0]) == ("synthetic-38", pytest.approx(expected, abs=1e-6))
     fastest = pd.read_csv(demo / "predictions.csv")["msi_image_score"]
     assert np.abs(fastest - together["msi_score"]).max() < 0.02
@@ -134,7 +136,7 @@ def test_features_are_in_stamps_layout_and_the_wrong_ones_are_refused(demo, tmp_
 def test_slides_join_their_patients_through_a_table(demo, tmp_path):
     table = pd.DataFrame({"Patient": ["007", "007", "7"], "Filename": [f"synthetic-{n}.tiff" for n in (37, 38, 39)]})
     options = {"model": demo / "training", "store": demo / "store"}
-    result = histomsi.predict(demo / "synthetic-cohort/new", tmp_path, slide_table=table, **options)
+    result = histomsi.predict(demo / "synthetic-cohort/new", tmp_path, slide_table=table, explain=0, **options)
     assert result.predictions["patient"].tolist() == ["007", "7", "synthetic-40", "synthetic-41", "synthetic-42"]
     assert result.predictions["n_tiles"][0] == result.regions["n_tiles"][:2].sum()
     assert (

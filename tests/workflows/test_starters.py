@@ -23,7 +23,7 @@ def test_only_colorectal_tumour_in_he_gets_a_score(shared_data, tmp_path):
     dab = 255 * np.exp(-amounts @ np.array([[0.65, 0.70, 0.29], [0.27, 0.57, 0.78]]))
     save_tiff(tmp_path / "in/DAB.tif", dab.astype(np.uint8))
     inputs = [tmp_path / "in", shared_data / "slides/CMU-1-Small-Region.svs"]
-    result = histomsi.predict(inputs, tmp_path / "out")
+    result = histomsi.predict(inputs, tmp_path / "out", explain=0)
     assert {row.patient: row.status.split(":")[0] for row in result.predictions.itertuples()} == {
         **dict.fromkeys(["CMU-1-Small-Region", "MUS", "NORM", "STR"], "too little tumour"),
         "DAB": "not H&E",
@@ -41,11 +41,11 @@ def test_only_colorectal_tumour_in_he_gets_a_score(shared_data, tmp_path):
 def test_training_patients_are_flagged_and_stay_out_of_the_metrics(shared_data, tmp_path):
     folders = sorted(shared_data.glob("tcga/tiles/*"))[:12]
     options = {"clinical": shared_data / "tcga/clinical.csv"}
-    result = histomsi.predict(folders, tmp_path, **options)
+    result = histomsi.predict(folders, tmp_path, explain=0, **options)
     table = result.predictions
     assert table["in_training"].all()
     assert table["n_tiles"].tolist() == [len(list(folder.iterdir())) for folder in folders]
     assert table["msi_label"].nunique() == 2
     assert not (tmp_path / "metrics.json").exists()
-    exact = histomsi.predict(folders, tmp_path, precision="fp32", **options).predictions
+    exact = histomsi.predict(folders, tmp_path, explain=0, precision="fp32", **options).predictions
     assert np.abs(exact["msi_score"] - table["msi_score"]).max() < 0.02

@@ -172,6 +172,8 @@ class TestOutputFolder:
 
     def test_tile_keeps_the_users_curation_and_files(self, slide, tmp_path):
         class AllTumour(MeanColour):
+            scale = 256, 224
+
             def __call__(self, tiles):
                 return np.eye(9)[[TUMOUR] * len(tiles)]
 

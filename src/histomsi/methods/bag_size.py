@@ -11,8 +11,6 @@ from typing import Self
 import numpy as np
 
 FEWEST_PATIENTS = 3
-MOST_PATIENTS = 64
-MOST_PAIRS = 4
 PRIOR_TILES = 4
 
 # Given bags as (patient, rows of their tiles), each one's score for each target.
@@ -27,22 +25,18 @@ class SizeEffect:
     variance: np.ndarray  # between two such bags of one patient
 
     @classmethod
-    def measure(cls, score: BagScores, sizes: Sequence[int], labels: np.ndarray, targets: int) -> Self:
+    def measure(cls, score: BagScores, sizes: Sequence[int], labels: np.ndarray, targets: int, bags: int = 256) -> Self:
         """Compare unseen patients' bags with their own halves, which take alternate tiles. Only the size differs.
 
         More tiles may rightly show more in a positive patient, so negatives are used at any size that they reach.
+        Each size takes so many `bags`.
         """
         rng = np.random.default_rng(0)
         drift, variances, half = [np.zeros(targets)], [], 1
         while len(enough := np.flatnonzero(np.array(sizes) >= 2 * half)) >= FEWEST_PATIENTS:
             negatives = enough[labels[enough] == 0]
-            wholes = [
-                (patient, np.sort(rng.choice(sizes[patient], 2 * half, replace=False)))
-                for patient in rng.permutation(negatives if len(negatives) >= FEWEST_PATIENTS else enough)[
-                    :MOST_PATIENTS
-                ].tolist()
-                for _ in range(min(sizes[patient] - 2 * half + 1, -(-MOST_PAIRS // half)))
-            ]
+            patients = np.resize(rng.permutation(negatives if len(negatives) >= FEWEST_PATIENTS else enough), bags)
+            wholes = [(p, np.sort(rng.choice(sizes[p], 2 * half, replace=False))) for p in patients.tolist()]
             first, second = (score([(p, rows[start::2]) for p, rows in wholes]) for start in (0, 1))
             drift.append(drift[-1] + (score(wholes) - (first + second) / 2).mean(axis=0))
             variances.append(np.square(first - second).mean(axis=0) / 2)

@@ -53,7 +53,9 @@ def demo(out: str | Path = "histomsi-demo") -> Demo:
         about=ABOUT,
     )
     assert isinstance(training, Training)
-    return Demo(training, predict(cohort / "new", folder, model=training.model, clinical=table[TRAINING_PATIENTS:]))
+    return Demo(
+        training, predict(cohort / "new", folder, model=training.model, clinical=table[TRAINING_PATIENTS:], explain=2)
+    )
 
 
 def _make_cohort(folder: Path) -> pd.DataFrame:

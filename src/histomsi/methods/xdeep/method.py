@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from histomsi.methods.bag_size import MOST_PATIENTS, SizeEffect
+from histomsi.methods.bag_size import SizeEffect
 from histomsi.methods.details import Embedding, XDeepDetails
 from histomsi.methods.linear import LinearMethod, LinearScorer, separate_effects
 from histomsi.methods.method import (
@@ -27,7 +27,7 @@ from histomsi.methods.xdeep.ablation import dependence
 from histomsi.methods.xdeep.scorer import Judge, XDeepScorer
 from histomsi.methods.xdeep.training import Trained, XDeepTraining
 
-MEASURED_TILES = 256
+MEASURED_TILES, MOST_PATIENTS = 256, 64
 MOST_EMBEDDED_PATIENTS = 600
 NETWORK_SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
 # The network gets a larger share only for a gain in separation that the inner folds can show.
@@ -94,15 +94,17 @@ class XDeepMethod(XDeepTraining):
                 judges.append(own.judge)
                 patients.append(patient)
 
-        def score(drawn: list[tuple[int, np.ndarray]]) -> np.ndarray:
-            scores = np.empty((len(drawn), len(job.targets)))
+        def score(chosen: list[tuple[int, np.ndarray]]) -> np.ndarray:
+            scores = np.empty((len(chosen), len(job.targets)))
             for judge in (own.judge for own in trained):
-                if parts := {place: bags[bag][rows] for place, (bag, rows) in enumerate(drawn) if judges[bag] is judge}:
+                if parts := {
+                    place: bags[bag][rows] for place, (bag, rows) in enumerate(chosen) if judges[bag] is judge
+                }:
                     scores[list(parts)] = judge.score_once(list(parts.values()))
             return scores
 
-        labels = self._cohort.labels[patients, job.targets[0]]
-        return SizeEffect.measure(score, [len(tiles) for tiles in bags], labels, len(job.targets))
+        labels, drawn = self._cohort.labels[patients, job.targets[0]], 256 if self._recipe.width <= 256 else 32
+        return SizeEffect.measure(score, [len(tiles) for tiles in bags], labels, len(job.targets), drawn)
 
     def _blend(self, job: Job, held_out: np.ndarray) -> tuple[list[LinearScorer], np.ndarray, dict[str, float]]:
         """Fit the linear heads, and mix their evidence into `held_out`."""
