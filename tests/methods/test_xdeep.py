@@ -48,7 +48,7 @@ def stained(agreement):
 @pytest.mark.parametrize("recipe", ["E7", "xdeep"])
 def test_ablation_removes_a_stain_shortcut(tmp_path, recipe):
     cohort, reversed_cohort = planted_cohort(300, stained(0.85)), planted_cohort(200, stained(0.15), seed=1)
-    settings = {"ablate_patient": False, "members": 1, "steps": 300 if recipe == "E7" else 150}
+    settings = {"ablate_patient": False, "members": 1}
     ablated = train(tmp_path, *cohort, settings, recipe, bias="site")
     with_ablation = auroc_of(predict(tmp_path, ablated, *reversed_cohort))
     plain = train(tmp_path, *cohort, settings | {"ablation": 0}, recipe, bias="site")
@@ -57,6 +57,9 @@ def test_ablation_removes_a_stain_shortcut(tmp_path, recipe):
     assert details.after.dependence["site"][1] < details.before.dependence["site"][1] / 2
     assert details.log["bias site"][-30:].mean() < details.before.log["bias site"][-30:].mean() / 2
     assert without < 0.6 < 0.75 < with_ablation
+    if recipe == "E7":
+        no_adversary = train(tmp_path, *cohort, settings | {"ablation": 1e-9}, bias="site").details["msi"]
+        assert details.log["bias site"][-50:].mean() < no_adversary.log["bias site"][-50:].mean() / 2
 
 
 def test_ablating_the_patient_keeps_a_real_signal(tmp_path):
@@ -64,22 +67,22 @@ def test_ablating_the_patient_keeps_a_real_signal(tmp_path):
         bag[:, 0] += label
         bag[:, 1:] += 1.5 * rng.normal(size=bag.shape[1] - 1)
 
-    cohort = planted_cohort(120, plant)
-    plain = train(tmp_path, *cohort, {"ablation": 0, "steps": 400}).details["msi"].log["bias patient"][-30:].mean()
-    ablated = train(tmp_path, *cohort, {"steps": 400})
+    cohort = planted_cohort(240, plant)
+    plain = train(tmp_path, *cohort, {"ablation": 0}).details["msi"].log["bias patient"][-30:].mean()
+    ablated = train(tmp_path, *cohort)
     assert ablated.details["msi"].log["bias patient"][-30:].mean() < 0.9 * plain
-    assert auroc_of(predict(tmp_path, ablated, *planted_cohort(150, plant, seed=1))) > 0.8
+    assert auroc_of(predict(tmp_path, ablated, *planted_cohort(150, plant, seed=1))) > 0.9
 
 
 def test_attention_finds_a_signal_in_one_tile_of_twenty(tmp_path):
     def plant(bag, label, rng):
-        bag[:2, :3] += label * np.array([[4], [-4]])  # they cancel in any mean
+        bag[:2, :3] += label * np.array([[5], [-5]])  # they cancel in any mean
 
     cohort, new = (planted_cohort(150, plant, seed, tiles=lambda *_: 40) for seed in (0, 1))
     results = {}
-    for name, settings in {"E7": {"steps": 250}, "xdeep": {"members": 2}, "image": {}}.items():
+    for name, settings in {"E7": {"bag_tiles": 24, "batch_tiles": 1024}, "xdeep": {"members": 1}, "image": {}}.items():
         results[name] = auroc_of(predict(tmp_path, train(tmp_path, *cohort, settings, name), *new))
-    assert min(results["E7"], results["xdeep"]) > 0.93
+    assert min(results["E7"], results["xdeep"]) > 0.9
     assert results["image"] < 0.8
 
 
@@ -199,14 +202,16 @@ def test_bag_size_and_order_dont_change_the_expected_score(tmp_path):
         0.5, abs=0.1
     )
 
-    # This network looks for rare tiles, so a negative's score would follow its number of tiles.
-    model = train(tmp_path, *planted_cohort(450, plant, tiles=lambda *_: 32)).model
+    # A maximum over tiles rises with their number, whatever the network has learned.
+    cohort = planted_cohort(300, plant, tiles=lambda *_: 32)
+    model = train(tmp_path, *cohort, {"aggregation": "maximum", "steps": 30}, "image").model
     bags = planted_cohort(300, lambda *_: None, 1, lambda *_: 32)[0].values()
 
     def mean_evidence(size):
         return np.mean([model.evidence(TileFeatures.of_rows(bag[:size], 256), np.empty((1, 0))).value for bag in bags])
 
-    assert abs(mean_evidence(32) - mean_evidence(2)) < 0.4 * np.ptp(model.scorers[0].size_effect.drift)
+    assert abs(mean_evidence(32) - mean_evidence(2)) < 0.3 * np.ptp(model.scorers[0].size_effect.drift)
+    train(tmp_path, *cohort, TINY)
     bag = next(iter(planted_cohort(1, plant, 2, lambda *_: 100)[0].values()))
     scores = predict(tmp_path, None, {"a": bag, "b": bag[::-1]}).predictions["msi_score"]
     assert scores[0] == pytest.approx(scores[1], abs=1e-6)

@@ -126,7 +126,7 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
     steps: NonNegativeInt = 0  # in place of epochs
     min_steps: NonNegativeInt = 0
     ablate_patient: bool = False
-    matched_pairs: Share = 0  # the share of pairs whose two patients have a bias's category in common
+    matched_pairs: Share = 0.9  # the share of pairs whose two patients have a bias's category in common
     with_linear: bool = False  # share the score with a linear head, as far as the inner folds favour it
 
     @property
