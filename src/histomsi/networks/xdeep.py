@@ -96,17 +96,6 @@ def masked_loss(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tenso
     return (losses * weights * known).sum(dim=0) / known.sum(dim=0).clamp(min=1)
 
 
-def huddling(features: torch.Tensor, categories: torch.Tensor) -> torch.Tensor:
-    """The correlation, over pairs of rows, of their distance with being of different categories. At least 0."""
-    first, second = torch.triu_indices(len(features), len(features), 1, device=features.device)
-    distances, differ = (
-        torch.cdist(features, features)[first, second],
-        (categories[first] != categories[second]).float(),
-    )
-    distances, differ = distances - distances.mean(), differ - differ.mean()
-    return ((distances * differ).mean() / (distances.square().mean() * differ.square().mean() + 1e-8).sqrt()).relu()
-
-
 def squared_correlation(predicted: torch.Tensor, categories: torch.Tensor) -> torch.Tensor:
     """Between each category's predicted and true indicator, averaged over the rows' categories."""
     truth = nn.functional.one_hot(categories, predicted.shape[1]).float()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from histomsi.networks.xdeep import huddling, perceptron, squared_correlation
+from histomsi.networks.xdeep import perceptron, squared_correlation
 from histomsi.stats.dependence import FEWEST_ROWS, squared_distance_correlation
 
 PATIENT = "patient"
@@ -29,7 +29,7 @@ class Adversaries(nn.Module):
     def loss(self, features: torch.Tensor, patients: np.ndarray, *, fooling: bool) -> torch.Tensor:
         """The adversaries' own loss, or that of the network which tries to leave them nothing to go on."""
         total = features.new_zeros(())
-        for head, (name, codes) in zip(self.heads, self.biases.items(), strict=True):
+        for head, codes in zip(self.heads, self.biases.values(), strict=True):
             if len(rows := np.flatnonzero(codes[patients] >= 0)) >= FEWEST_ROWS:
                 predicted, truth = (
                     head(features[rows]).float(),
@@ -37,8 +37,6 @@ class Adversaries(nn.Module):
                 )
                 measure = squared_correlation if fooling else nn.functional.cross_entropy
                 total = total + measure(predicted, truth)
-                if fooling and name == PATIENT:  # an adversary seldom meets a patient again, and so lags far behind
-                    total = total + huddling(features[rows], truth)
         return total
 
 
