@@ -10,6 +10,7 @@ from scipy.special import expit, logit
 
 import histomsi
 from histomsi.errors import InputError
+from histomsi.methods.tile_features import TileFeatures
 from histomsi.methods.trees import _early_stop
 
 
@@ -86,7 +87,11 @@ def test_contributions_are_the_shapley_values_of_the_scores_with_inputs_left_out
     rows = [{"patient": f"p{n}", "age": "88" * ("age" in s), "sex": "F" * ("sex" in s)} for n, s in enumerate(subsets)]
     images = {f"p{number}": bags["0-000"] for number, subset in enumerate(subsets) if "image" in subset}
     result = histomsi.predict(images, tmp_path / "p", model=model, clinical=pd.DataFrame(rows), all_rows=True)
-    worth = dict(zip(subsets, logit(result.predictions["msi_score"]), strict=True)) | {frozenset(): logit(1 / 3)}
+    worth, predictor = dict(zip(subsets, logit(result.predictions["msi_score"]), strict=True)), model.predictors["msi"]
+    # With no variable, each is at its mean.
+    evidence = model.evidence(TileFeatures.of_rows(bags["0-000"], 256), np.empty((1, 0)))[0]
+    worth[frozenset(["image"])] = logit(predictor.combined.probabilities(evidence, np.full((1, 2), np.nan)).score[0])
+    worth[frozenset()] = predictor.clinical.coefficients[-1]
     expected = [
         sum((worth[s] - worth[s - {name}]) / (3 * math.comb(2, len(s) - 1)) for s in subsets if name in s)
         for name in inputs

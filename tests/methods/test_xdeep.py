@@ -300,7 +300,8 @@ def test_a_bias_that_coincides_with_the_label_is_refused(tmp_path):
 
 def test_the_network_is_sized_to_the_cohort():
     widths = [XDeepRecipe(width=0).sized_for(patients, 1000).width for patients in (30, 200, 5000)]
-    assert widths == [32, 64, 256]
+    assert widths == [32, 64, 128]
+    assert [XDeepRecipe(members=0).sized_for(patients, 1000).members for patients in (30, 570, 5000)] == [5, 3, 2]
     assert XDeepRecipe(width=0, dropout=0.5).sized_for(200, 1000).dropout == 0.5
     assert XDeepRecipe(epochs=3, batch_tiles=512).sized_for(1788, 523_624).steps == 3068
 

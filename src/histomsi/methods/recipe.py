@@ -1,5 +1,6 @@
 """Recipes: a method and its settings, as validated data."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -10,6 +11,7 @@ from histomsi.slides.augment import moves_grid
 from histomsi.slides.preprocessing import Preprocessing
 
 SMALL_BAG = 8
+CALIBRATING_PATIENTS = 300
 
 Depth = Literal["frozen", "tuned", "full"]
 Names = Annotated[tuple[str, ...], AsList]
@@ -109,6 +111,7 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
     scored_by = "histomsi.methods.xdeep.scorer:XDeepScorer"
 
     method: str = "xdeep"
+    members: NonNegativeInt = 1  # with 0, as many as give the calibration enough patients
     attention: bool = True  # M4. Without it each tile is classified alone.
     stochastic: bool = True  # without it a patient's bag is always the same tiles
     magnification: bool = True  # each tile's field is the decoder's query
@@ -146,11 +149,14 @@ class XDeepRecipe(NetworkRecipe, LinearRecipe, frozen=True):
         steps = max(round(self.epochs * tiles / self.batch_tiles), self.min_steps, 1)
         if not self.width:
             # About a unit for every four patients.
-            width = min(max(2 ** (patients // 4).bit_length(), 32), 256 if self.depth == "frozen" else 1024)
+            width = min(2 ** round(math.log2(max(patients / 4, 32))), 128 if self.depth == "frozen" else 1024)
             sizes["width"] = max(width - width % self.heads, self.heads)
             steps = max(
                 round(self.epochs * patients * (self.bag_tiles or SMALL_BAG) / self.batch_tiles), self.min_steps, 1
             )
+        if not self.members:
+            sizes["members"] = max(math.ceil(CALIBRATING_PATIENTS * self.inner_folds / patients), 2)
+            sizes["members"] = min(sizes["members"], self.inner_folds) if self.depth == "frozen" else 1
         if not self.bag_tiles:
             # A rare kind of tile is learned far sooner from bags that mostly have one.
             times = min(max(tiles // patients // SMALL_BAG, 1), 4)

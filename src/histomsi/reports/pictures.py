@@ -49,7 +49,7 @@ def with_attribution(tile: np.ndarray, values: np.ndarray) -> np.ndarray:
     strengths = strengths.clip(-1, 1)[..., None]
     tints = np.where(strengths > 0, _rgb(SCORE_COLOURS[-1]), _rgb(SCORE_COLOURS[0])) / 255
     grey = 55 + 0.8 * cv2.cvtColor(tile, cv2.COLOR_RGB2GRAY)[..., None]
-    return (grey * (1 + np.abs(strengths) * (1.5 * tints - 1))).clip(0, 255).astype(np.uint8)
+    return (grey * (1 + 0.75 * np.abs(strengths) * (1.5 * tints - 1))).clip(0, 255).astype(np.uint8)
 
 
 def score_colours(scores: np.ndarray, threshold: float) -> np.ndarray:
