@@ -34,7 +34,7 @@ def contributions(
     for with_image in np.unique(coalitions[:, 0]):
         rows = coalitions[:, 0] == with_image
         own = np.where(coalitions[rows][:, columns], clinical, np.nan)
-        scores[rows] = _scores(panel, tiles if with_image else None, own, has_variables=given[1:].any())
+        scores[rows] = _scores(panel, tiles if with_image else None, own, has_variables=bool(given[1:].any()))
     gains = np.diff(clipped_logit(scores)[place.reshape(joined.shape[:2])], axis=1)
     values = np.full((len(panel.predictors), len(given)), np.nan)
     values[:, players] = np.take_along_axis(gains, orders.argsort(axis=1)[..., None], axis=1).mean(axis=0).T
@@ -63,7 +63,7 @@ def _scores(panel: Panel, tiles: TileFeatures | None, clinical: np.ndarray, *, h
             calibration = (predictor.clinical if tiles is None else None) or predictor.combined or alone
             columns.append(calibration.probabilities(evidence[:, task], clinical).score)
         else:
-            columns.append(alone.probabilities(evidence[:, task]).score if tiles else [alone.prevalence])
+            columns.append(alone.probabilities(evidence[:, task]).score if tiles else np.array([alone.prevalence]))
     return np.column_stack(columns)
 
 

@@ -55,9 +55,12 @@ class TileScores:
         return self._first(target, self.scores[target], count)
 
     def most_predictive(self, target: str, count: int) -> list[Tile]:
-        """Those that move the odds furthest, either way. No label chooses them, so classes can be compared by them."""
+        """Those that move the odds furthest, either way. No label chooses them, so classes can be compared by them.
+
+        They are all of the main field, since the others overlap it, and the widest reach other patients' cores.
+        """
         even = clipped_logit(np.array(self.calibrations[target].prevalence))
-        return self._first(target, -np.abs(clipped_logit(self.scores[target]) - even), count)
+        return self._first(target, -np.abs(clipped_logit(self.scores[target][: len(self.tiles.kept)]) - even), count)
 
     def _first(self, target: str, keys: np.ndarray, count: int) -> list[Tile]:
         parts = self.tiles.all_fields
