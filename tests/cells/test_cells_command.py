@@ -68,6 +68,16 @@ def test_a_coarse_or_unknown_scale_is_refused(tmp_path, mpp, message):
     assert message in skipped.cause and not (tmp_path / "out" / "a.geojson").exists()
 
 
+def test_glass_adds_no_area_and_a_runs_guessed_scale_can_be_corrected(tmp_path):
+    image = save_image(
+        tmp_path / "a.png", np.pad(draw_discs(512, 512)[0], [(0, 0), (0, 512), (0, 0)], constant_values=245)
+    )
+    run = save_run(tmp_path / "run", [{"patient": "a", "source": str(image), "mpp": 0.5}])
+    guessed, given = (histomsi.cells(run, tmp_path / "out", mpp=mpp) for mpp in (None, 0.25))
+    assert "a guess" in " ".join(guessed.record.notes)
+    assert [guessed.tiles["area_mm2"][0], given.tiles["area_mm2"][0]] == pytest.approx([0.256**2, 0.128**2], rel=0.02)
+
+
 def test_a_grey_image_is_refused(tmp_path):
     image = save_image(tmp_path / "a.png", draw_discs(200, 200)[0][..., [1, 1, 1]])
     assert "not H&E" in histomsi.cells(image, tmp_path / "out", mpp=0.25).record.skipped[0].cause

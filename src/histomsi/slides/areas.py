@@ -11,9 +11,11 @@ from histomsi.errors import RegionError
 from histomsi.slides.mask import find_tissue, glass_colour, sort_pixels
 from histomsi.slides.quality import GIVE_HE, require_brightfield
 from histomsi.slides.roi import Polygon, roi_mask
-from histomsi.slides.slide import Slide
+from histomsi.slides.slide import Slide, resized
+from histomsi.slides.stain import holes
 from histomsi.slides.survey import MASK_UM_PER_PX, MAX_MASK_PX
 
+GLASS_UM_PER_PX = 8
 STRETCH = 1.04  # a block may be this much wider than asked, rather than leave a sliver over
 
 
@@ -72,10 +74,10 @@ def require_he_or_blank(overview: np.ndarray) -> None:
 
 
 class Area:
-    """A rectangle, all of which counts. A nucleus belongs to the area that holds its centre."""
+    """A rectangle. A nucleus belongs to the area that holds its centre."""
 
     def __init__(self, slide: Slide, box: Box | None = None) -> None:
-        self.mpp = slide.mpp
+        self.mpp, self._slide = slide.mpp, slide
         self.box = scanned(slide) if box is None else box & scanned(slide)
         if not self.box:
             raise RegionError("the tile or ROI lies outside the slide", "Check that it was made on this slide")
@@ -92,6 +94,13 @@ class Area:
         return self.box.holds(points)
 
     def mm2(self, block: Box) -> float:
+        """Less its bare glass, or a class whose tiles had more of that would seem to have fewer cells."""
+        width, height = np.ceil(block.size * self.mpp / GLASS_UM_PER_PX).astype(int).tolist()
+        return self._whole_mm2(block) * float(
+            1 - holes(resized(read_box(self._slide, block, (255,) * 3), width, height)).mean()
+        )
+
+    def _whole_mm2(self, block: Box) -> float:
         return float(np.prod(block.size * self.mpp / 1000))
 
 
@@ -130,7 +139,7 @@ class TissueArea(Area):
             shifted = [[ring - block.corner for ring in rings] for rings in self._near(block[:2], block[2:])]
             # Drawn finer than it is read, since the drawing includes the pixels on its outline.
             counted &= roi_mask(shifted, (512, 512), 512 / block.size)[4::8, 4::8]
-        return super().mm2(block) * float(counted.mean())
+        return self._whole_mm2(block) * float(counted.mean())
 
     def _near(self, start: Sequence[float], end: Sequence[float]) -> list[list[np.ndarray]]:
         reaches = ((self._extents[:, :2] <= end) & (self._extents[:, 2:] >= start)).all(axis=1)
@@ -138,5 +147,5 @@ class TissueArea(Area):
 
 
 def _encloses(rings: Sequence[np.ndarray], point: list[float]) -> bool:
-    outline, *holes = (cv2.pointPolygonTest(ring, point, False) for ring in rings)
-    return outline >= 0 and all(hole <= 0 for hole in holes)
+    outline, *gaps = (cv2.pointPolygonTest(ring, point, False) for ring in rings)
+    return outline >= 0 and all(gap <= 0 for gap in gaps)

@@ -111,9 +111,24 @@ def cohort_of_regions(regions: Sequence[Region], reading: Reading, patients: Pat
 
 
 def cohort_of_run(
-    run: Path, clinical: TableSource | None, targets: list[str], options: TableOptions, record: RunRecord
+    run: Path,
+    clinical: TableSource | None,
+    targets: list[str],
+    mpp: float | None,
+    options: TableOptions,
+    record: RunRecord,
 ) -> Cohort:
     tiles = _top_tiles(run)
+    are_cut = tiles["x_um"].isna() & (tiles["source"] != "")
+    if mpp and not are_cut.any():
+        raise InputError("This run's slides have their scale. --mpp is only for a run on ready-cut tiles.")
+    if mpp:
+        tiles.loc[are_cut, "mpp"] = mpp
+    elif are_cut.any():
+        record.note(
+            f"Ready-cut tiles are taken to be at {tiles['mpp'][are_cut].median():.3g} µm/px, as in the run. If it had "
+            "no --mpp that is a guess, and the counts rest on it: give the true scale with --mpp."
+        )
     known = tiles["target"].unique().tolist()
     if strays := [target for target in targets if target not in known]:
         raise InputError(f"{run} has no top tiles for {strays[0]!r}, only for {', '.join(known)}.")
@@ -138,6 +153,8 @@ def cohort_of_run(
 def _top_tiles(run: Path) -> pd.DataFrame:
     if not (run / TOP_TILES).is_file():
         raise InputError(f"{run} has no {TOP_TILES}. Run predict or train again, on slides or tiles.")
+    if (run / TOP_TILES).read_bytes().strip().count(b"\n") == 0:
+        raise InputError(f"{run} scored no tiles, so it has none to count in.")
     table = read_table(run / TOP_TILES)
     tiles = pd.DataFrame({name: table[find_column(table, name)] for name in _TEXTS + _NUMBERS})
     tiles[_NUMBERS] = tiles[_NUMBERS].apply(parse_numbers)

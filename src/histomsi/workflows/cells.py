@@ -72,11 +72,9 @@ def cells(
     with record.stage("read"):
         folder = claim_folder(out, "cells")
         if any(map(is_run, paths)):
-            if len(paths) > 1 or mpp or roi or options.get("slide_table") is not None:
-                raise InputError(
-                    "A run settles its own tiles. Give its folder alone: no --mpp, --roi or --slide-table."
-                )
-            cohort = cohort_of_run(paths[0], clinical, targets, options, record)
+            if len(paths) > 1 or roi or options.get("slide_table") is not None:
+                raise InputError("A run settles its own tiles. Give its folder alone: no --roi or --slide-table.")
+            cohort = cohort_of_run(paths[0], clinical, targets, mpp, options, record)
         else:
             if bool(targets) != (clinical is not None):
                 raise InputError("To compare two classes, give both --clinical and --target.")
