@@ -8,7 +8,7 @@ import pandas as pd
 from histomsi.analysis.evaluation import Evaluation
 from histomsi.analysis.findings import Finding
 from histomsi.methods.model import ModelCard
-from histomsi.stats.intervals import Estimate
+from histomsi.stats.intervals import UNDEFINED, Estimate
 from histomsi.stats.roc import compare_aurocs
 
 METRICS = ("auroc", "sensitivity", "specificity", "ppv", "npv", "accuracy")
@@ -25,6 +25,8 @@ class RecipeRow:
 
 def gain_over(row: RecipeRow, first: RecipeRow, target: str) -> Estimate:
     """The paired difference in AUROC, over the patients whom both scored."""
+    if row.folder == first.folder:
+        return UNDEFINED
     own, other = (each.evaluation.targets[target].patients for each in (row, first))
     both = own.join(other["score"].rename("other"), how="inner")
     return compare_aurocs(both["label"], both["score"], both["other"]).difference
