@@ -20,7 +20,7 @@ from histomsi.cohort.variables import ClinicalCoding, Encoded
 from histomsi.methods.method import Cohort, Weights, Workshop
 from histomsi.methods.model import Model, ModelCard, TargetCard
 from histomsi.methods.predictor import Panel
-from histomsi.methods.recipe import Recipe
+from histomsi.methods.recipe import Recipe, XDeepRecipe
 from histomsi.methods.recipe_files import RecipeFile
 from histomsi.methods.recognition import FamiliarTissue, KnownPatients
 from histomsi.methods.validation import Trainer
@@ -148,6 +148,10 @@ def _fit_final(study: Study, labels: pd.DataFrame, extracted: TrainingBags, fold
     bags = [bag for bag in extracted.bags if bag.patient in folds.final]
     learners = [bag for bag, learns in zip(bags, folds.final, strict=True) if learns]
     recipe = extracted.recipe.sized_for(len(learners), sum(bag.n_tiles for bag in learners))
+    if isinstance(recipe, XDeepRecipe) and recipe.width > max(len(learners), 256):
+        patients.record.note(
+            f"A network {recipe.width} wide needs more patients than {len(learners)}. Try --recipe xdeep."
+        )
     coding = ClinicalCoding.fit(patients.table, recipe.use, names)
     encoded = coding.encode(patients.table, names)
     patients.record.note(*encoded.notes)
