@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import h5py
 import numpy as np
@@ -159,7 +160,9 @@ def test_a_renamed_training_slide_is_recognised(demo, tmp_path):
 def test_a_killed_run_resumes_with_what_it_had_finished(demo, tmp_path, how):
     slide = save_tiff(tmp_path / "a.tif", np.tile(section(4, 4, margin=0), (3, 4, 1)))
     arguments = ["embed", slide, *EMBED, "--workers", "1", "-o", tmp_path / "out"]
-    process = subprocess.Popen([sys.executable, "-m", "histomsi", *arguments], stderr=subprocess.PIPE, text=True)
+    heeded = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    line = [sys.executable, "-m", "histomsi", *arguments]
+    process = subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=heeded)
     while process.poll() is None and not list(tmp_path.glob("out/store/*/features-*")):
         time.sleep(0.01)
     process.send_signal(how)
